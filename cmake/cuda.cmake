@@ -1,0 +1,1 @@
+target_sources(octad PRIVATE src/cuda/no_cuda.cpp)

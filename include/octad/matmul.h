@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "octad/context.h"
+#include "octad/packed_weights.h"
+#include "octad/tensor_view.h"
+
+namespace octad {
+
+/// `out = a @ w.T + bias`, summed in float32 and rounded once.
+struct MatmulArgs {
+  /// `[..., K]` with evenly spaced rows: float32, float16, bfloat16, or quantized.
+  std::variant<TensorView, QuantizedView> a{};
+  /// `[N, K]`.
+  std::variant<QuantizedView, PackedWeights> w{};
+  /// `[..., N]` with evenly spaced rows: float32, float16 or bfloat16. It may not overlap an input.
+  TensorView out{};
+  /// `[N]`: float32, float16 or bfloat16.
+  std::optional<TensorView> bias{};
+  /// Quantizes a float `a` to this format on the way, if the device has arithmetic for it.
+  std::optional<Format> activations{};
+};
+
+/// The workspace that `matmul` needs for these arguments and this mode.
+size_t matmul_workspace_bytes(const MatmulArgs& args, const Context& context = {});
+
+void matmul(const MatmulArgs& args, const Context& context = {});
+
+/// Names the kernel that `matmul` would run, then after a colon its plan and the reason. Reads no tensor, so data
+/// pointers may be null.
+std::string explain_matmul(const MatmulArgs& args, const Context& context = {});
+
+}  // namespace octad

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "octad/context.h"
+#include "octad/error.h"
+#include "octad/format.h"
+#include "octad/info.h"
+#include "octad/matmul.h"
+#include "octad/packed_weights.h"
+#include "octad/quantize.h"
+#include "octad/tensor_view.h"

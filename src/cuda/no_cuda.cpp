@@ -1,0 +1,24 @@
+// Stands in for the CUDA back end in a build without nvcc.
+#include "cuda/backend.h"
+#include "octad/error.h"
+
+namespace octad::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw DeviceError("this build of octad is for CPUs only; to use a GPU, build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+std::string build_description() { return ""; }
+std::string kernel_family(int) { refuse(); }
+void quantize(int, const Matrix&, const ScaledMatrix&, const Context&) { refuse(); }
+void dequantize(int, const ScaledMatrix&, const Matrix&, const Context&) { refuse(); }
+void pack_weights(int, const ScaledMatrix&, const ScaledMatrix&, const Context&) { refuse(); }
+void unpack_weights(int, const ScaledMatrix&, const ScaledMatrix&, const Context&) { refuse(); }
+size_t matmul_workspace_bytes(int, const Product&, const Context&) { refuse(); }
+void matmul(int, const Product&, const Context&) { refuse(); }
+std::string explain_matmul(int, const Product&, const Context&) { refuse(); }
+
+}  // namespace octad::cuda

@@ -1,0 +1,15 @@
+#include "octad/info.h"
+
+#include "cpu/isa.h"
+#include "cuda/backend.h"
+
+namespace octad {
+
+std::string cuda_build() { return cuda::build_description(); }
+
+std::string kernel_family(Device device) {
+  if (device.kind == DeviceKind::kCuda) return cuda::kernel_family(device.index);
+  return std::string(cpu::name(cpu::selected_isa()));
+}
+
+}  // namespace octad
