@@ -1,0 +1,92 @@
+// Questions that take or give text, which the operators of torch 2.9's stable ABI cannot. python/octad/_native.py asks
+// them through ctypes. A GPU is given by its index, the CPU as -1.
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include "format_handle.h"
+#include "octad/octad.h"
+#include "ops/checks.h"
+
+#define OCTAD_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace octad::binding {
+
+enum class Status : int32_t { kOk, kRefused, kFailed };
+
+/// `text` is the answer or the error's message, and lasts until this thread's next question.
+struct Reply {
+  Status status;
+  const char* text;
+};
+
+namespace {
+
+template <class Question>
+Reply answer(const Question& question) {
+  thread_local std::string text;
+  try {
+    text = question();
+    return {Status::kOk, text.c_str()};
+  } catch (const ArgumentError& error) {
+    text = error.what();
+    return {Status::kRefused, text.c_str()};
+  } catch (const std::exception& error) {
+    text = error.what();
+    return {Status::kFailed, text.c_str()};
+  }
+}
+
+Device device_at(int64_t gpu) { return gpu < 0 ? Device{} : Device{DeviceKind::kCuda, static_cast<int>(gpu)}; }
+
+// Handle, spelling, element, bits, block rows and block columns, with spaces between.
+std::string describe(const Format& format) {
+  return std::to_string(handle_of(format)) + " " + format.str() + " " + std::string(name(format.element)) + " " +
+         std::to_string(format.bits()) + " " + std::to_string(format.block_rows) + " " +
+         std::to_string(format.block_cols);
+}
+
+}  // namespace
+
+OCTAD_EXPORT Reply octad_parse_format(const char* spelling, int64_t length) {
+  return answer([&] { return describe(Format::parse(std::string_view(spelling, length))); });
+}
+
+OCTAD_EXPORT Reply octad_describe_format(int64_t format) {
+  return answer([&] { return describe(format_of(format)); });
+}
+
+OCTAD_EXPORT Reply octad_check_format(const char* operation, int64_t format) {
+  return answer([&] {
+    ops::check_format({operation, "format"}, format_of(format));
+    return "";
+  });
+}
+
+OCTAD_EXPORT Reply octad_packed_bytes(int64_t gpu, int64_t rows, int64_t cols, int64_t format) {
+  return answer([&] { return std::to_string(packed_bytes({nullptr, device_at(gpu), rows, cols, format_of(format)})); });
+}
+
+/// `dtype` is a `DType`: that of the input, the output and the bias.
+OCTAD_EXPORT Reply octad_explain_linear(int64_t gpu, int64_t tokens, int64_t rows, int64_t cols, int64_t format,
+                                        int64_t activations, int64_t dtype, int64_t has_bias, int64_t batch_invariant) {
+  return answer([&] {
+    const Device device = device_at(gpu);
+    const auto type = static_cast<DType>(dtype);
+    MatmulArgs args{.a = TensorView::contiguous(nullptr, type, {tokens, cols}, device),
+                    .w = PackedWeights{nullptr, device, rows, cols, format_of(format)},
+                    .out = TensorView::contiguous(nullptr, type, {tokens, rows}, device),
+                    .activations = optional_format_of(activations)};
+    if (has_bias != 0) args.bias = TensorView::contiguous(nullptr, type, {rows}, device);
+    return explain_matmul(args, {.batch_invariant = batch_invariant != 0});
+  });
+}
+
+OCTAD_EXPORT Reply octad_kernel_family(int64_t gpu) {
+  return answer([&] { return kernel_family(device_at(gpu)); });
+}
+
+OCTAD_EXPORT Reply octad_cuda_build() { return answer(cuda_build); }
+
+}  // namespace octad::binding

@@ -1,0 +1,69 @@
+"""How a tensor is quantized."""
+
+from collections.abc import Sequence
+
+from octad import _native
+from octad._checks import refuse
+
+
+class Format:
+    """An element type, a block shape and a scale type, spelled `element:block[:scale]`, such as `e4m3:1x128`."""
+
+    # Only the spelling is kept: torch.compile holds a string constant, where it would make integers symbolic.
+    _spelling: str
+
+    def __init__(self, spelling: "Format | str") -> None:
+        if isinstance(spelling, Format):
+            self._spelling = spelling._spelling
+        elif isinstance(spelling, str):
+            self._spelling = _native.format_spelling(spelling)
+        else:
+            refuse("Format", "spelling", "a format such as 'e4m3:1x128'", type(spelling).__name__)
+
+    @property
+    def element(self) -> str:
+        """The type of one code, such as `e4m3`."""
+        return _native.format_traits(self._spelling)[0]
+
+    @property
+    def bits(self) -> int:
+        """Bits in one code."""
+        return _native.format_traits(self._spelling)[1]
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale; -1 means all."""
+        return _native.format_traits(self._spelling)[2]
+
+    def __str__(self) -> str:
+        return self._spelling
+
+    def __repr__(self) -> str:
+        return f"Format({self._spelling!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return self._spelling == (other._spelling if isinstance(other, Format) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._spelling)
+
+
+def as_format(operation: str, argument: str, value: object) -> Format:
+    if not isinstance(value, Format | str):
+        refuse(operation, argument, "a format such as 'e4m3:1x128'", type(value).__name__)
+    return Format(value)
+
+
+def handle_of(format: Format | None) -> int:
+    """The integer by which the operators know a format."""
+    return _native.NO_FORMAT if format is None else _native.format_handle(format._spelling)
+
+
+def scales_shape(shape: Sequence[int], block: tuple[int, int]) -> list[int]:
+    """Blocks tile the last two dimensions, or the only one."""
+    tiled = min(len(shape), 2)
+    counts = [
+        1 if extent < 0 else (size + extent - 1) // extent
+        for size, extent in zip(shape[-tiled:], block[-tiled:], strict=True)
+    ]
+    return [*shape[:-tiled], *counts]

@@ -1,0 +1,63 @@
+"""How a layer is quantized."""
+
+from types import EllipsisType
+from typing import overload
+
+from octad._checks import refuse
+from octad._format import Format, as_format
+
+_PRESETS = {"fp8-block": ("e4m3:128x128", "e4m3:1x128")}
+
+
+class Scheme:
+    """A format for weights and one for activations: `Scheme("fp8-block")` or `Scheme("e4m3:128x128", None)`."""
+
+    @overload
+    def __init__(self, name: "Scheme | str", /) -> None: ...
+
+    @overload
+    def __init__(self, weights: Format | str, activations: Format | str | None) -> None: ...
+
+    def __init__(self, weights: "Scheme | Format | str", activations: Format | str | EllipsisType | None = ...) -> None:
+        if isinstance(activations, EllipsisType):
+            weights, activations = _formats_of(weights)
+        self._weights = as_format("Scheme", "weights", weights)
+        self._activations = None if activations is None else as_format("Scheme", "activations", activations)
+
+    @property
+    def weights(self) -> Format:
+        return self._weights
+
+    @property
+    def activations(self) -> Format | None:
+        """None leaves activations as they arrive."""
+        return self._activations
+
+    def __repr__(self) -> str:
+        activations = None if self.activations is None else str(self.activations)
+        return f"Scheme({str(self.weights)!r}, {activations!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scheme) and _formats_of(self) == _formats_of(other)
+
+    def __hash__(self) -> int:
+        return hash(_formats_of(self))
+
+
+def runnable_scheme(operation: str, value: Scheme | str) -> Scheme:
+    """Refuses a scheme for which layers have no kernels."""
+    scheme = Scheme(value)
+    weights, activations = _PRESETS["fp8-block"]
+    if scheme.weights != weights:
+        refuse(operation, "weights", f"format {weights}", scheme.weights)
+    if scheme.activations not in (activations, None):
+        refuse(operation, "activations", f"format {activations} or None", scheme.activations)
+    return scheme
+
+
+def _formats_of(scheme: object) -> tuple[Format | str, Format | str | None]:
+    if isinstance(scheme, Scheme):
+        return scheme.weights, scheme.activations
+    if not isinstance(scheme, str) or scheme not in _PRESETS:
+        raise ValueError(f"scheme: expected {' or '.join(_PRESETS)}, got {scheme!r}")
+    return _PRESETS[scheme]

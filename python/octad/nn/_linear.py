@@ -1,0 +1,184 @@
+"""A linear layer over packed weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octad import _mode, _native, _ops
+from octad._checks import check_device, check_dtype, check_int, check_shape, check_tensor, check_type, refuse
+from octad._format import Format, as_format, handle_of
+from octad._qtensor import QTensor, quantize
+from octad._scheme import Scheme, runnable_scheme
+from octad.nn._weight_info import WeightInfo
+
+_CODES_KEY = "weight"
+_SCALES_KEY = "weight_scale_inv"
+
+
+class Linear(torch.nn.Module):
+    """`x @ weight.T + bias` in the dtype of `x`, with the weights kept once, in the order their device reads fastest.
+
+    With `activations`, a device that has arithmetic for that format quantizes `x` to it on the way.
+    """
+
+    bias: torch.nn.Parameter | None
+
+    # Not a registered buffer, which torch and other libraries would save, broadcast and copy byte for byte: its order
+    # belongs to one device and one build, and only the `pack` operator may write it.
+    _packed: Tensor
+
+    def __init__(self, weight: QTensor, bias: Tensor | None = None, activations: Format | str | None = None) -> None:
+        super().__init__()
+        check_type("Linear", "weight", weight, QTensor, "a QTensor")
+        if len(weight.shape) != 2:
+            refuse("Linear", "weight", "shape [N, K]", list(weight.shape))
+        activations = None if activations is None else as_format("Linear", "activations", activations)
+        self._scheme = runnable_scheme("Linear", Scheme(weight.format, activations))
+        self.out_features, self.in_features = weight.shape
+        if bias is not None:
+            check_tensor("Linear", "bias", bias)
+            check_shape("Linear", "bias", bias.shape, [self.out_features])
+            check_device("Linear", "bias", bias.device, weight.codes.device)
+            bias = torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
+        self.register_parameter("bias", bias)
+        self._dtype = torch.bfloat16 if bias is None else bias.dtype
+        self._adopt(weight)
+
+    @classmethod
+    def from_float(cls, linear: torch.nn.Linear, scheme: Scheme | str) -> "Linear":
+        """Quantizes the weights of a `torch.nn.Linear`, which is left as it is."""
+        check_type("from_float", "linear", linear, torch.nn.Linear, "a torch.nn.Linear")
+        check_tensor("from_float", "linear.weight", linear.weight)
+        return cls._from_weight(linear.weight, linear.bias, runnable_scheme("from_float", scheme)).train(
+            linear.training
+        )
+
+    @classmethod
+    def _from_weight(cls, weight: Tensor, bias: Tensor | None, scheme: Scheme) -> "Linear":
+        layer = cls(quantize(weight, scheme.weights), bias, scheme.activations)
+        layer._dtype = weight.dtype
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_tensor("Linear", "x", x)
+        # `self.bias` would go through Module.__getattr__, which costs a tenth of this whole call.
+        return _ops.linear(
+            x,
+            self._packed,
+            self._parameters["bias"],
+            self.out_features,
+            self.in_features,
+            self._weights_handle,
+            self._activations_handle,
+            _mode.batch_invariant,
+        )
+
+    def load(self, weight: QTensor) -> None:
+        """Writes new codes and scales, from any device, into the same memory: a captured CUDA graph sees them."""
+        self._check_fits(weight)
+        self._pack(weight.to(self._packed.device), self._packed)
+
+    @property
+    def weight(self) -> WeightInfo:
+        """The shape, dtype and device of the float weight that this layer stands for. It holds no values."""
+        return WeightInfo(torch.Size((self.out_features, self.in_features)), self._dtype, self._packed.device)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"weights={self._scheme.weights}, activations={self._scheme.activations}"
+        )
+
+    def _check_fits(self, weight: QTensor) -> None:
+        check_type("load", "weight", weight, QTensor, "a QTensor")
+        if weight.format != self._scheme.weights:
+            refuse("load", "weight", f"format {self._scheme.weights}", weight.format)
+        check_shape("load", "weight", weight.shape, [self.out_features, self.in_features])
+
+    def _adopt(self, weight: QTensor) -> None:
+        """Packs `weight` into a new buffer on its own device."""
+        self._weights_handle = handle_of(self._scheme.weights)
+        self._activations_handle = handle_of(self._scheme.activations)
+        device = weight.codes.device
+        size = _native.packed_bytes(device, self.out_features, self.in_features, self._weights_handle)
+        packed = torch.empty(size, dtype=torch.uint8, device=device)
+        self._pack(weight, packed)
+        self._packed = packed
+
+    def _pack(self, weight: QTensor, packed: Tensor) -> None:
+        _ops.pack(weight.codes, weight.scales, self._weights_handle, self.out_features, self.in_features, packed)
+
+    def _unpack(self) -> tuple[Tensor, Tensor]:
+        return _ops.unpack(self._packed, self._weights_handle, self.out_features, self.in_features)
+
+    def _unpack_bits(self) -> tuple[Tensor, Tensor]:
+        """Codes and scales as integers, which casts of a module leave alone and every torch can pickle."""
+        codes, scales = self._unpack()
+        return codes.view(torch.uint8), scales.view(torch.int32)
+
+    def _adopt_bits(self, codes: Tensor, scales: Tensor) -> None:
+        self._adopt(QTensor(codes.view(torch.float8_e4m3fn), scales.view(torch.float32), self._scheme.weights))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+        # `to`, `cuda`, `half` and the like all arrive as a function of tensors; an empty one shows what it asks for.
+        target = fn(torch.empty(0, dtype=self._dtype, device=self._packed.device))
+        check_dtype("Linear.to", "dtype", target.dtype)
+        if target.device != self._packed.device:
+            self._adopt_bits(*map(fn, self._unpack_bits()))
+        self._dtype = target.dtype
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_packed": self._unpack_bits()}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._adopt_bits(*state["_packed"])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + _CODES_KEY], destination[prefix + _SCALES_KEY] = self._unpack()
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = (prefix + _CODES_KEY, prefix + _SCALES_KEY)
+        missing_keys.extend(key for key in keys if key not in state_dict)
+        # One without the other is an error even when `strict` is off: new codes under old scales are no weights.
+        if any(key in state_dict for key in keys):
+            try:
+                weight = QTensor.from_codes(state_dict.get(keys[0]), state_dict.get(keys[1]), self._scheme.weights)  # type: ignore[arg-type]
+                self._check_fits(weight)
+            except ValueError as error:
+                error_msgs.append(f"{keys[0]} and {keys[1]}: {error}")
+                return
+            if local_metadata.get("assign_to_params_buffers"):
+                self._adopt(weight)
+            else:
+                self.load(weight)
+        rest = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+
+def explain(layer: Linear, tokens: int = 16) -> str:
+    """Names the kernel that `layer` runs for that many tokens, then after a colon its plan and the reason."""
+    check_type("explain", "layer", layer, Linear, "an octad.nn.Linear")
+    check_int("explain", "tokens", tokens, 0, 2**31 - 1024)
+    return _native.explain_linear(
+        layer._packed.device,
+        tokens,
+        (layer.out_features, layer.in_features, layer._weights_handle, layer._activations_handle),
+        layer._dtype,
+        has_bias=layer.bias is not None,
+        batch_invariant=_mode.batch_invariant,
+    )

@@ -1,0 +1,20 @@
+"""What a quantized layer shows as its `weight`."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    """Model code reads `layer.weight.dtype` and `.device` to prepare the layer's input, so `dtype` is a float type."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    # Having this method also turns torch's fused transformer layers away from the path that bypasses `forward`.
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("the weight of an octad layer is packed: call the layer, or read its state_dict()")
