@@ -1,1 +1,28 @@
-target_sources(octad PRIVATE src/cpu/isa.cpp src/cpu/pack.cpp)
+target_sources(octad PRIVATE
+  src/cpu/activations.cpp
+  src/cpu/isa.cpp
+  src/cpu/matmul.cpp
+  src/cpu/pack.cpp
+  src/cpu/panels.cpp
+  src/cpu/parallel.cpp
+  src/cpu/plan.cpp
+  src/cpu/processor.cpp
+  src/cpu/quantize.cpp
+  src/cpu/views.cpp)
+
+# Only these two files get instruction-set flags, so the library loads on any x86-64 processor.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(OCTAD_AVX2_FLAGS -mavx2 -mfma -mf16c)
+  set(OCTAD_AVX512_FLAGS ${OCTAD_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_sources(octad PRIVATE src/cpu/avx2/kernels.cpp src/cpu/avx512/kernels.cpp)
+  set_source_files_properties(src/cpu/avx2/kernels.cpp PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX2_FLAGS}")
+  set_source_files_properties(src/cpu/avx512/kernels.cpp PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX512_FLAGS}")
+endif()
+
+# GCC's runtime has the same name as the copy that torch ships, so a process with both loads only one.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(octad PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "OpenMP was not found: the CPU kernels will run on one thread")
+endif()

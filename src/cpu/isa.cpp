@@ -1,9 +1,63 @@
 #include "cpu/isa.h"
 
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cstdlib>
+#include <string>
+
+#include "cpu/kernels.h"
+#include "octad/error.h"
+
 namespace octad::cpu {
+namespace {
 
-std::string_view name(Isa /*isa*/) { return "scalar"; }
+constexpr std::array kBestFirst{Isa::kAvx512, Isa::kAvx2, Isa::kScalar};
 
-Isa selected_isa() { return Isa::kScalar; }
+bool is_built(Isa isa) { return isa == Isa::kScalar || kernels_of(isa) != nullptr; }
+bool is_usable(Isa isa) { return is_built(isa) && processor_runs(isa); }
+
+bool spells(std::string_view text, Isa isa) {
+  return std::ranges::equal(text, name(isa), [](unsigned char c, char lower) { return std::tolower(c) == lower; });
+}
+
+[[noreturn]] void refuse(std::string_view request, std::string_view why) {
+  std::string usable;
+  for (const Isa isa : kBestFirst) {
+    if (is_usable(isa)) usable += (usable.empty() ? "" : ", ") + std::string(name(isa));
+  }
+  throw ArgumentError("OCTAD_CPU_ISA: expected one of " + usable + ", got '" + std::string(request) + "', which " +
+                      std::string(why));
+}
+
+}  // namespace
+
+std::string_view name(Isa isa) {
+  switch (isa) {
+    case Isa::kAvx2: return "avx2";
+    case Isa::kAvx512: return "avx512";
+    default: return "scalar";
+  }
+}
+
+const Kernels* kernels_of([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx2) return &avx2::kKernels;
+  if (isa == Isa::kAvx512) return &avx512::kKernels;
+#endif
+  return nullptr;
+}
+
+Isa selected_isa() {
+  const char* request = std::getenv("OCTAD_CPU_ISA");
+  if (request == nullptr || *request == '\0') return *std::ranges::find_if(kBestFirst, is_usable);
+  for (const Isa isa : kBestFirst) {
+    if (!spells(request, isa)) continue;
+    if (!is_built(isa)) break;
+    if (!processor_runs(isa)) refuse(request, "this processor does not run");
+    return isa;
+  }
+  refuse(request, "is not an instruction set of this build");
+}
 
 }  // namespace octad::cpu

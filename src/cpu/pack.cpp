@@ -1,37 +1,51 @@
+#include <cstring>
+
 #include "cpu/backend.h"
-#include "formats/packed_layout.h"
-#include "octad/error.h"
+#include "cpu/panels.h"
+#include "cpu/parallel.h"
+#include "cpu/views.h"
 
 namespace octad::cpu {
 namespace {
 
-void copy_scales(const Matrix& from, const Matrix& to) {
-  for (int64_t row = 0; row < from.rows; ++row) {
-    for (int64_t col = 0; col < from.cols; ++col) *to.at<float>(row, col) = *from.at<float>(row, col);
-  }
+constexpr double kCyclesPerCode = 0.5;
+
+template <class Body>
+void for_each_panel(const Matrix& codes, const Body& body) {
+  const int threads = threads_for(kCyclesPerCode * static_cast<double>(codes.rows * codes.cols));
+  parallel_for(ceil_div(codes.rows, kPanelRows), threads, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) body(panel);
+  });
 }
 
 }  // namespace
 
 void pack_weights(const ScaledMatrix& w, const ScaledMatrix& packed) {
-  auto* bytes = static_cast<uint8_t*>(packed.values.data);
-  for (int64_t row = 0; row < w.values.rows; ++row) {
-    for (int64_t col = 0; col < w.values.cols; ++col) bytes[row * w.values.cols + col] = load_code(w, row, col);
-  }
-  copy_scales(w.scales, packed.scales);
+  const Kernels* kernels = kernels_of(selected_isa());
+  const Matrix& codes = w.values;
+  RowMask* nan_rows = packed_nan_rows(packed.values);
+  // Up to the scales, so that equal weights give equal buffers.
+  memset(nan_rows, 0, static_cast<char*>(packed.scales.data) - reinterpret_cast<char*>(nan_rows));
+  for_each_panel(codes, [&](int64_t panel) {
+    RowMask found = 0;
+    for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
+      found |= gather_panel_block(kernels, window(codes, panel * kPanelRows, col, kPanelRows, kBlockSize),
+                                  kPanelRows * codes.row_stride, packed_panel_block(packed.values, panel, col));
+    }
+    nan_rows[panel] = found;
+  });
+  copy(w.scales, packed.scales);
 }
 
 void unpack_weights(const ScaledMatrix& packed, const ScaledMatrix& out) {
-  for (int64_t row = 0; row < out.values.rows; ++row) {
-    for (int64_t col = 0; col < out.values.cols; ++col) *out.values.at<uint8_t>(row, col) = load_code(packed, row, col);
-  }
-  copy_scales(packed.scales, out.scales);
+  const Matrix& codes = out.values;
+  for_each_panel(codes, [&](int64_t panel) {
+    for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
+      scatter_panel_block(packed_panel_block(packed.values, panel, col),
+                          window(codes, panel * kPanelRows, col, kPanelRows, kBlockSize));
+    }
+  });
+  copy(packed.scales, out.scales);
 }
-
-void quantize(Isa, const Matrix&, const ScaledMatrix&) { throw DeviceError("no vector kernels"); }
-void dequantize(Isa, const ScaledMatrix&, const Matrix&) { throw DeviceError("no vector kernels"); }
-size_t matmul_workspace_bytes(Isa, const Product&, const Context&) { throw DeviceError("no vector kernels"); }
-void matmul(Isa, const Product&, const Context&) { throw DeviceError("no vector kernels"); }
-std::string explain_matmul(Isa, const Product&, const Context&) { throw DeviceError("no vector kernels"); }
 
 }  // namespace octad::cpu

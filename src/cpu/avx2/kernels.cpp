@@ -1,0 +1,19 @@
+#include "cpu/avx2/vector.h"
+#include "cpu/kernels/table.h"
+#include "cpu/x86/interleave.h"
+
+namespace octad::cpu::avx2 {
+namespace {
+
+// A panel is two vectors wide. Two FMA units with a latency of four cycles need at least eight sums in flight.
+struct Tiling {
+  static constexpr int kStreamingPanels[] = {4, 2, 1, 1, 1};
+  static constexpr int kBlockedPanels = 1;
+  static constexpr int kBlockedTokens = 6;
+};
+
+}  // namespace
+
+constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(x86::interleave<Vector>);
+
+}  // namespace octad::cpu::avx2

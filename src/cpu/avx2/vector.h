@@ -1,0 +1,75 @@
+// The vector type of AVX2 with FMA and F16C: 16 registers of 8 floats.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "formats/portable.h"
+
+namespace octad::cpu::avx2 {
+
+/// Arithmetic, shifts, comparisons and `?:` are the compiler's own vector operators. No address need be aligned.
+struct Vector {
+  static constexpr int kLanes = 8;
+  using Floats = float __attribute__((vector_size(32)));
+  using Bits = uint32_t __attribute__((vector_size(32)));
+
+  static OCTAD_INLINE Floats broadcast(float value) { return _mm256_set1_ps(value); }
+  static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static OCTAD_INLINE Bits max(Bits a, Bits b) { return bits(_mm256_max_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Bits min(Bits a, Bits b) { return bits(_mm256_min_epu32(raw(a), raw(b))); }
+
+  static OCTAD_INLINE uint32_t reduce_max(Bits a) {
+    __m128i rest = _mm_max_epu32(_mm256_castsi256_si128(raw(a)), _mm256_extracti128_si256(raw(a), 1));
+    rest = _mm_max_epu32(rest, _mm_shuffle_epi32(rest, _MM_SHUFFLE(1, 0, 3, 2)));
+    return _mm_cvtsi128_si32(_mm_max_epu32(rest, _mm_shuffle_epi32(rest, _MM_SHUFFLE(2, 3, 0, 1))));
+  }
+
+  static OCTAD_INLINE Floats load(const float* from) { return _mm256_loadu_ps(from); }
+  static OCTAD_INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load_half(from)); }
+  static OCTAD_INLINE Bits load_uint16(const void* from) { return bits(_mm256_cvtepu16_epi32(load_half(from))); }
+  static OCTAD_INLINE Bits load_uint8(const void* from) { return bits(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+
+  static OCTAD_INLINE void store(float* to, Floats a) { _mm256_storeu_ps(to, a); }
+
+  static OCTAD_INLINE void store_float16(void* to, Floats a) {
+    _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  /// Each lane fits in 16 bits.
+  static OCTAD_INLINE void store_uint16(void* to, Bits a) {
+    const __m128i words = _mm_packus_epi32(_mm256_castsi256_si128(raw(a)), _mm256_extracti128_si256(raw(a), 1));
+    _mm_storeu_si128(static_cast<__m128i*>(to), words);
+  }
+
+  /// Stores four vectors as bytes: a magnitude below 128, under the top bit of its lane in `signs`.
+  static OCTAD_INLINE void store_sign_magnitude(void* to, const Bits (&signs)[4], const Bits (&magnitudes)[4]) {
+    const __m256i bytes =
+        _mm256_or_si256(narrow(magnitudes), _mm256_and_si256(narrow(signs), _mm256_set1_epi8(INT8_MIN)));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_permutevar8x32_epi32(bytes, order));
+  }
+
+  /// Sees `4 * kLanes` codes as pairs, and decodes member `parity` of each pair in half `half` of them. See
+  /// `E4M3Decoder` for the method and what it gives.
+  static OCTAD_INLINE Floats decode_e4m3(const uint8_t* codes, int parity, int half) {
+    const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes));
+    const __m256i shifted =
+        parity == 0 ? _mm256_maddubs_epi16(_mm256_set1_epi16(128), pairs) : _mm256_srai_epi16(pairs, 1);
+    const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(static_cast<int16_t>(0xbf80)));
+    return _mm256_cvtph_ps(half == 0 ? _mm256_castsi256_si128(halves) : _mm256_extracti128_si256(halves, 1));
+  }
+
+ private:
+  static OCTAD_INLINE __m256i raw(Bits a) { return reinterpret_cast<__m256i>(a); }
+  static OCTAD_INLINE Bits bits(__m256i a) { return reinterpret_cast<Bits>(a); }
+  static OCTAD_INLINE __m128i load_half(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+
+  // Saturation keeps each sign. The packing works within 128-bit parts, so it leaves runs of four bytes out of order.
+  static OCTAD_INLINE __m256i narrow(const Bits (&a)[4]) {
+    return _mm256_packs_epi16(_mm256_packs_epi32(raw(a[0]), raw(a[1])), _mm256_packs_epi32(raw(a[2]), raw(a[3])));
+  }
+};
+
+}  // namespace octad::cpu::avx2

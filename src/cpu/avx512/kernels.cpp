@@ -1,0 +1,26 @@
+// GCC 12 warns about the operands that its own AVX-512 intrinsics leave undefined on purpose.
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ == 12
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+#include "cpu/avx512/vector.h"
+#include "cpu/kernels/table.h"
+#include "cpu/x86/interleave.h"
+
+namespace octad::cpu::avx512 {
+namespace {
+
+// A panel is one vector wide. Decoding takes the same two ports as the FMAs, so streaming pays for as many tokens as
+// the registers hold. The blocked tile has 24 sums, and its decoded weights take half of a 32 KiB L1.
+struct Tiling {
+  static constexpr int kStreamingPanels[] = {4, 4, 4, 4, 2, 2, 2, 2, 2, 2};
+  static constexpr int kBlockedPanels = 2;
+  static constexpr int kBlockedTokens = 12;
+};
+
+}  // namespace
+
+constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(x86::interleave<Vector>);
+
+}  // namespace octad::cpu::avx512

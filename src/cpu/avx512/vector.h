@@ -1,0 +1,69 @@
+// The vector type of AVX-512 F, BW, DQ and VL: 32 registers of 16 floats. The AVX2 one documents the members.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "formats/portable.h"
+
+namespace octad::cpu::avx512 {
+
+struct Vector {
+  static constexpr int kLanes = 16;
+  using Floats = float __attribute__((vector_size(64)));
+  using Bits = uint32_t __attribute__((vector_size(64)));
+
+  static OCTAD_INLINE Floats broadcast(float value) { return _mm512_set1_ps(value); }
+  static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static OCTAD_INLINE Bits max(Bits a, Bits b) { return bits(_mm512_max_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Bits min(Bits a, Bits b) { return bits(_mm512_min_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE uint32_t reduce_max(Bits a) { return _mm512_reduce_max_epu32(raw(a)); }
+
+  static OCTAD_INLINE Floats load(const float* from) { return _mm512_loadu_ps(from); }
+  static OCTAD_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load_half(from)); }
+  static OCTAD_INLINE Bits load_uint16(const void* from) { return bits(_mm512_cvtepu16_epi32(load_half(from))); }
+
+  static OCTAD_INLINE Bits load_uint8(const void* from) {
+    return bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+  }
+
+  static OCTAD_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a); }
+
+  static OCTAD_INLINE void store_float16(void* to, Floats a) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static OCTAD_INLINE void store_uint16(void* to, Bits a) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(raw(a)));
+  }
+
+  static OCTAD_INLINE void store_sign_magnitude(void* to, const Bits (&signs)[4], const Bits (&magnitudes)[4]) {
+    const __m512i bytes =
+        _mm512_or_si512(narrow(magnitudes), _mm512_and_si512(narrow(signs), _mm512_set1_epi8(INT8_MIN)));
+    const Bits order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi32(raw(order), bytes));
+  }
+
+  static OCTAD_INLINE Floats decode_e4m3(const uint8_t* codes, int parity, int half) {
+    const __m512i pairs = _mm512_loadu_si512(codes);
+    const __m512i shifted =
+        parity == 0 ? _mm512_maddubs_epi16(_mm512_set1_epi16(128), pairs) : _mm512_srai_epi16(pairs, 1);
+    const __m512i halves = _mm512_and_si512(shifted, _mm512_set1_epi16(static_cast<int16_t>(0xbf80)));
+    return _mm512_cvtph_ps(half == 0 ? _mm512_castsi512_si256(halves) : _mm512_extracti64x4_epi64(halves, 1));
+  }
+
+ private:
+  static OCTAD_INLINE __m512i raw(Bits a) { return reinterpret_cast<__m512i>(a); }
+  static OCTAD_INLINE Bits bits(__m512i a) { return reinterpret_cast<Bits>(a); }
+
+  static OCTAD_INLINE __m256i load_half(const void* from) {
+    return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+  }
+
+  static OCTAD_INLINE __m512i narrow(const Bits (&a)[4]) {
+    return _mm512_packs_epi16(_mm512_packs_epi32(raw(a[0]), raw(a[1])), _mm512_packs_epi32(raw(a[2]), raw(a[3])));
+  }
+};
+
+}  // namespace octad::cpu::avx512

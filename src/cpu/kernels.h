@@ -1,0 +1,89 @@
+// The micro-kernels of one instruction set, as the drivers see them. A micro-kernel works on a small piece of
+// contiguous memory; it never allocates, schedules or keeps state.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/block_scale.h"
+#include "formats/cpu_panels.h"
+#include "octad/tensor_view.h"
+
+namespace octad::cpu {
+
+using cpu_panels::kPanelRows;
+using cpu_panels::RowMask;
+
+constexpr int kCacheLineBytes = 64;
+
+/// Codes in one block of a panel.
+constexpr int kPanelBlockCodes = kPanelRows * kBlockSize;
+
+/// The most panels and tokens that one call of a kernel multiplies.
+constexpr int kMaxTilePanels = 4;
+constexpr int kMaxTileTokens = 12;
+
+/// Floats from one token's sums to the next one's.
+constexpr int kSumsStride = kMaxTilePanels * kPanelRows;
+
+/// Decoders give a code's value divided by 2 to this power. The activations make up for it.
+constexpr int kDecoderExponent = 8;
+
+/// One block along K of a few tokens times a few panels: `sums += (activations @ weights.T) * scales`.
+struct Tile {
+  /// `[tokens, kBlockSize]`.
+  const float* activations;
+  /// For each panel, the codes of this block.
+  const uint8_t* codes[kMaxTilePanels];
+  /// The same weights as floats, `[depth, rows]`.
+  float* decoded;
+  /// One for each row of weights.
+  const float* scales;
+  /// `[tokens, kSumsStride]`.
+  float* sums;
+  /// Columns in this block: a multiple of `cpu_panels::kColMultiple`.
+  int depth;
+  /// From the codes to those that are read next.
+  int64_t prefetch_offset_bytes;
+};
+
+struct TileKernel {
+  void (*run)(const Tile& tile);
+  int panels;
+};
+
+/// Those that take a `DType` take any count, and touch no memory past it.
+struct Kernels {
+  /// `to = from * factor`. `from` may hold codes.
+  void (*convert)(const void* from, DType from_dtype, void* to, DType to_dtype, int64_t count, float factor);
+  /// `to = sums * factor + addends`, rounded once. Reads whole panels of both.
+  void (*finish)(const float* sums, float factor, const float* addends, void* to, DType to_dtype, int count);
+  /// Raises each block's entry in `amax_bits` to the largest float32 magnitude in that block.
+  void (*raise_amax)(const void* x, DType dtype, int64_t count, uint32_t* amax_bits);
+  /// The codes of `x` times each block's entry in `inverse_scales`.
+  void (*encode)(const void* x, DType dtype, int64_t count, const float* inverse_scales, uint8_t* codes);
+
+  /// Puts `kPanelRows` rows of `cols` codes, a multiple of 16, in panel order. Says whether one of them is NaN.
+  bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, int64_t prefetch_offset_bytes, uint8_t* panel);
+
+  /// By the number of tokens less one: kernels that decode `Tile::codes` in registers.
+  TileKernel streaming[kMaxTileTokens];
+  int streaming_tokens;
+
+  /// Fills `Tile::decoded` from `Tile::codes`.
+  TileKernel decode;
+  /// By the number of tokens less one: kernels that read `Tile::decoded`. They give the streaming kernels' bits.
+  TileKernel blocked[kMaxTileTokens];
+  int blocked_tokens;
+
+  /// Floats in a vector.
+  int lanes;
+};
+
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace octad::cpu

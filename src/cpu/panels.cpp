@@ -1,0 +1,74 @@
+#include "cpu/panels.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/views.h"
+
+namespace octad::cpu {
+namespace {
+
+using cpu_panels::offset_in_panel;
+
+constexpr int kInterleaveCols = 16;
+
+bool is_nan(uint8_t code) { return (code & kE4M3Nan) == kE4M3Nan; }
+
+RowMask find_nan_rows(const uint8_t* panel, int64_t bytes) {
+  uint8_t found[2 * kPanelRows] = {};
+  for (int64_t pair = 0; pair < bytes; pair += sizeof found) {
+    for (int i = 0; i < 2 * kPanelRows; ++i) found[i] |= static_cast<uint8_t>(is_nan(panel[pair + i]));
+  }
+  RowMask rows = 0;
+  for (int i = 0; i < 2 * kPanelRows; ++i) rows |= found[i] << (i / 2);
+  return rows;
+}
+
+// For a transposed matrix, where a panel only has to zip two columns.
+void zip_columns(const uint8_t* __restrict even, const uint8_t* __restrict odd, uint8_t* __restrict pairs) {
+  for (int64_t row = 0; row < kPanelRows; ++row) {
+    pairs[2 * row] = even[row];
+    pairs[2 * row + 1] = odd[row];
+  }
+}
+
+// By value: a store of bytes may alias anything, and would make the compiler read the strides again.
+void gather_columns(const Matrix codes, int64_t first_col, uint8_t* panel) {
+  int64_t col = first_col;
+  if (codes.rows == kPanelRows && codes.row_stride == 1) {
+    for (; col + 2 <= codes.cols; col += 2) {
+      zip_columns(codes.at<uint8_t>(0, col), codes.at<uint8_t>(0, col + 1), panel + col * kPanelRows);
+    }
+  }
+  memset(panel + col * kPanelRows, 0, cpu_panels::panel_bytes(codes.cols) - col * kPanelRows);
+  for (; col < codes.cols; ++col) {
+    for (int64_t row = 0; row < codes.rows; ++row) panel[offset_in_panel(row, col)] = *codes.at<uint8_t>(row, col);
+  }
+}
+
+}  // namespace
+
+RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, int64_t prefetch_offset_bytes, uint8_t* panel) {
+  int done = 0;
+  if (kernels != nullptr && codes.rows == kPanelRows && codes.col_stride == 1) {
+    done = static_cast<int>(codes.cols) / kInterleaveCols * kInterleaveCols;
+    const bool has_nan =
+        kernels->interleave(codes.at<uint8_t>(0, 0), codes.row_stride, done, prefetch_offset_bytes, panel);
+    if (done == codes.cols && !has_nan) return 0;
+  }
+  gather_columns(codes, done, panel);
+  return find_nan_rows(panel, cpu_panels::panel_bytes(codes.cols));
+}
+
+void scatter_panel_block(const uint8_t* panel, const Matrix& codes) {
+  const int64_t cols = codes.cols;
+  const int64_t col_stride = codes.col_stride;
+  for (int64_t row = 0; row < codes.rows; ++row) {
+    auto* to = codes.at<uint8_t>(row, 0);
+    const int64_t pairs = col_stride == 1 ? cols / 2 : 0;
+    for (int64_t pair = 0; pair < pairs; ++pair) memcpy(to + 2 * pair, panel + offset_in_panel(row, 2 * pair), 2);
+    for (int64_t col = 2 * pairs; col < cols; ++col) to[col * col_stride] = panel[offset_in_panel(row, col)];
+  }
+}
+
+}  // namespace octad::cpu

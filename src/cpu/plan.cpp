@@ -1,0 +1,65 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+
+namespace octad::cpu {
+namespace {
+
+// With fewer, threads would wait long for the one that has the last task.
+constexpr int64_t kTasksPerThread = 8;
+
+// With fewer, decoding the weights for each task costs more than the better balance gains.
+constexpr int kLeastTaskTokens = 48;
+
+// Decoding a vector of weights takes about as long as this many FMAs.
+constexpr double kDecodeCostFmas = 3;
+
+// The size of equal parts of `count`, none above `most`, in whole multiples where there are several.
+int64_t even_share(int64_t count, int64_t most, int64_t multiple) {
+  return std::min(round_up(ceil_div(count, ceil_div(count, most)), multiple), count);
+}
+
+std::string count_of(int64_t count, const std::string& noun) {
+  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+int64_t tokens_per_pass(const Product& product) { return even_share(product.m(), kMaxTaskTokens, kMaxTileTokens); }
+
+double estimate_cycles(const Kernels& kernels, const Product& product) {
+  const double vectors = static_cast<double>(product.n() * (product.k() + 1)) / kernels.lanes;
+  return vectors * (static_cast<double>(tokens_per_pass(product)) + kDecodeCostFmas) / 2;
+}
+
+Plan make_plan(const Kernels& kernels, const Product& product, int threads) {
+  const int tokens = static_cast<int>(tokens_per_pass(product));
+  if (tokens <= kernels.streaming_tokens) {
+    const int panels = kernels.streaming[tokens - 1].panels;
+    return {Method::kStreaming, threads, tokens, tokens, panels, panels};
+  }
+
+  Plan plan{Method::kBlocked, threads, tokens, tokens, kMaxTilePanels, kernels.decode.panels};
+  const auto has_too_few_tasks = [&] {
+    const int64_t across = ceil_div(ceil_div(product.n(), kPanelRows), plan.task_panels);
+    return threads > 1 && across * ceil_div(tokens, plan.task_tokens) < threads * kTasksPerThread;
+  };
+  while (has_too_few_tasks() && plan.task_panels > plan.tile_panels) plan.task_panels /= 2;
+  while (has_too_few_tasks() && plan.task_tokens >= 2 * kLeastTaskTokens) {
+    plan.task_tokens = round_up(ceil_div(plan.task_tokens, 2), kernels.blocked_tokens);
+  }
+  return plan;
+}
+
+std::string describe(const Kernels& kernels, const Product& product, const Plan& plan) {
+  const bool streams = plan.method == Method::kStreaming;
+  const std::string limit = count_of(kernels.streaming_tokens, "token");
+  return std::string(streams ? "streaming" : "blocked") + ": tasks of " + count_of(plan.task_tokens, "token") + " by " +
+         count_of(int64_t{plan.task_panels} * kPanelRows, "row") + " on " + count_of(plan.threads, "thread") + "; " +
+         (streams ? "the sums of up to " + limit + " fit in registers, so weights are decoded there as they arrive"
+                  : "the sums of more than " + limit + " do not fit in registers, so weights are decoded into L1") +
+         (product.w.packing == Packing::kStrided ? "; the weights are not packed, and are reordered on the way" : "") +
+         (product.quantize_a ? "; activations stay unquantized, since a CPU has no FP8 arithmetic" : "");
+}
+
+}  // namespace octad::cpu
