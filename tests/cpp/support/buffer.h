@@ -1,0 +1,102 @@
+// Test memory that faults when a kernel strays, and matrices of any strides in it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "formats/operands.h"
+#include "octad/octad.h"
+
+namespace octad::test {
+
+/// Bytes between two pages that can be neither read nor written. Copies share the memory.
+class GuardedBuffer {
+ public:
+  /// What every byte holds at first: a NaN in each of the four types, so that reading a gap shows too.
+  static constexpr uint8_t kUnwritten = 0xff;
+
+  enum class Touches : uint8_t { kEndGuard, kStartGuard };
+
+  GuardedBuffer() = default;
+  explicit GuardedBuffer(size_t bytes, size_t alignment = 1, Touches touches = Touches::kEndGuard);
+
+  /// Zeros that take no memory until they are written, for offsets beyond 32 bits.
+  static GuardedBuffer sparse(size_t bytes);
+
+  [[nodiscard]] uint8_t* data() const { return data_; }
+  [[nodiscard]] size_t size() const { return size_; }
+  [[nodiscard]] std::vector<uint8_t> bytes() const { return {data_, data_ + size_}; }
+
+ private:
+  void map(size_t bytes, size_t alignment, Touches touches);
+
+  std::shared_ptr<void> mapping_;
+  uint8_t* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+enum class Layout : uint8_t {
+  kContiguous,
+  /// Without gaps too, but it is the first element that touches a guard page.
+  kAtPageStart,
+  /// An odd number of unused elements follows each row.
+  kPaddedRows,
+  kTransposed,
+  /// Every second column of a wider matrix.
+  kSpacedColumns,
+  /// The last row starts more than 2^32 elements after the first.
+  kFarRows,
+};
+
+constexpr Layout kLayouts[] = {Layout::kContiguous, Layout::kAtPageStart, Layout::kPaddedRows, Layout::kTransposed,
+                               Layout::kSpacedColumns};
+constexpr DType kFloatDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+
+std::string name(Layout layout);
+
+/// A matrix that owns its memory.
+struct Tensor : Matrix {
+  Tensor() = default;
+  Tensor(DType type, int64_t row_count, int64_t col_count, Layout layout = Layout::kContiguous);
+
+  [[nodiscard]] TensorView view() const;
+  /// The first row, as a tensor of one dimension.
+  [[nodiscard]] TensorView vector_view() const;
+
+  void fill(float value) const;
+
+  /// The bits of each element, row by row.
+  [[nodiscard]] std::vector<uint32_t> bits() const;
+
+  /// Whether all bytes between the elements are as they were made.
+  [[nodiscard]] bool gaps_are_unwritten() const;
+
+  GuardedBuffer buffer;
+};
+
+struct Quantized {
+  Quantized() = default;
+  Quantized(int block_rows, int64_t rows, int64_t cols, Layout layout = Layout::kContiguous);
+
+  [[nodiscard]] QuantizedView view() const { return {codes.view(), scales.view(), format}; }
+  [[nodiscard]] ScaledMatrix matrix() const { return {codes, scales, format.block_rows}; }
+
+  /// A code times its scale, not rounded.
+  [[nodiscard]] double value(int64_t row, int64_t col) const;
+
+  Format format;
+  Tensor codes;
+  Tensor scales;
+};
+
+struct Packed {
+  explicit Packed(const Quantized& source);
+
+  PackedWeights weights;
+  GuardedBuffer buffer;
+};
+
+}  // namespace octad::test

@@ -1,0 +1,71 @@
+// The process-wide settings that choose kernels, changed for the length of a test.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "cpu/isa.h"
+
+namespace octad::test {
+
+/// Sets `OCTAD_CPU_ISA`, or removes it for a null value.
+class ScopedIsa {
+ public:
+  explicit ScopedIsa(const char* value) {
+    if (const char* old = std::getenv(kVariable)) old_ = old;
+    set(value);
+  }
+  ~ScopedIsa() { set(old_ ? old_->c_str() : nullptr); }
+  ScopedIsa(const ScopedIsa&) = delete;
+  ScopedIsa& operator=(const ScopedIsa&) = delete;
+
+ private:
+  static constexpr const char* kVariable = "OCTAD_CPU_ISA";
+
+  static void set(const char* value) { value != nullptr ? setenv(kVariable, value, 1) : unsetenv(kVariable); }
+
+  std::optional<std::string> old_;
+};
+
+/// Sets OpenMP's limit, as `torch.set_num_threads` does.
+class ScopedThreads {
+ public:
+#ifdef _OPENMP
+  explicit ScopedThreads(int threads) { omp_set_num_threads(threads); }
+  ~ScopedThreads() { omp_set_num_threads(old_); }
+  ScopedThreads(const ScopedThreads&) = delete;
+  ScopedThreads& operator=(const ScopedThreads&) = delete;
+
+ private:
+  int old_ = omp_get_max_threads();
+#else
+  explicit ScopedThreads(int /*threads*/) {}
+#endif
+};
+
+/// Runs a test once for each instruction set, and skips those that this processor lacks.
+class EveryIsa : public testing::TestWithParam<cpu::Isa> {
+ protected:
+  void SetUp() override {
+    if (!cpu::processor_runs(GetParam())) GTEST_SKIP() << "this processor does not run " << isa_name();
+  }
+
+  static std::string isa_name() { return std::string(cpu::name(GetParam())); }
+
+ private:
+  ScopedIsa isa_{isa_name().c_str()};
+};
+
+#define OCTAD_TEST_EVERY_ISA(Suite)                                                                         \
+  using Suite = EveryIsa;                                                                                   \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512), \
+                           [](const auto& test) { return std::string(cpu::name(test.param)); })
+
+}  // namespace octad::test
