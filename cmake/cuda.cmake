@@ -1,1 +1,59 @@
-target_sources(octad PRIVATE src/cuda/no_cuda.cpp)
+# Kernel selection is plain C++, and is built and tested everywhere.
+target_sources(octad PRIVATE src/cuda/sm90/cost.cpp src/cuda/sm90/plan.cpp)
+
+if(OCTAD_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT OCTAD_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "octad: building for CPUs only (no nvcc, or OCTAD_CUDA is off)")
+  target_sources(octad PRIVATE src/cuda/no_cuda.cpp)
+  return()
+endif()
+
+# For the kernels that run on any GPU. Cards after Hopper compile the PTX once, unless they are named here.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12.8 REQUIRED)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(OCTAD_NVCC_OPTIONS -std=c++20 -Xcompiler=-Wall,-Wextra,-fvisibility=hidden)
+
+add_library(octad_any_gpu OBJECT
+  src/cuda/quantize/copy.cu
+  src/cuda/quantize/dequantize.cu
+  src/cuda/quantize/quantize.cu
+  src/cuda/sm80/general.cu)
+
+# wgmma exists only in sm_90a, which older CMake cannot name.
+add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/kernel.cu)
+set_target_properties(octad_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(octad_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+
+foreach(kernels octad_any_gpu octad_sm90)
+  target_include_directories(${kernels} PRIVATE include src)
+  target_compile_options(${kernels} PRIVATE ${OCTAD_NVCC_OPTIONS})
+  target_sources(octad PRIVATE $<TARGET_OBJECTS:${kernels}>)
+endforeach()
+
+target_sources(octad PRIVATE
+  src/cuda/backend.cpp
+  src/cuda/device.cpp
+  src/cuda/runtime.cpp
+  src/cuda/sm90/matmul.cpp
+  src/cuda/staging.cpp
+  src/cuda/tensor_map.cpp)
+target_link_libraries(octad PRIVATE CUDA::cudart_static)
+
+list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
+set_source_files_properties(src/cuda/backend.cpp PROPERTIES COMPILE_DEFINITIONS
+  "OCTAD_CUDA_BUILD=\"CUDA ${CUDAToolkit_VERSION}: Hopper kernels for 90a, the others for ${architectures}\"")
+
+if(OCTAD_TESTS)
+  add_executable(octad_sweep_plans benchmarks/sweep_plans.cu)
+  target_include_directories(octad_sweep_plans PRIVATE src)
+  target_compile_options(octad_sweep_plans PRIVATE ${OCTAD_NVCC_OPTIONS})
+  target_link_libraries(octad_sweep_plans PRIVATE octad)
+  set_target_properties(octad_sweep_plans PROPERTIES CUDA_ARCHITECTURES 90-real)
+endif()

@@ -17,21 +17,26 @@ constexpr int kPanelRows = 128;
 constexpr int kRowMultiple = 8;
 
 /// Where byte `col` of row `row` lies in a tile.
-OCTAD_INLINE int swizzled_offset(int row, int col) { return row * kBlockSize + (col ^ (row % kRowMultiple * 16)); }
+OCTAD_INLINE int swizzled_offset(int row, int col) {
+  return row * kBlockSize + (col ^ ((row & (kRowMultiple - 1)) * 16));
+}
 
 OCTAD_INLINE int64_t code_bytes(int64_t rows, int64_t cols) {
   return round_up(rows, kRowMultiple) * round_up(cols, kBlockSize);
 }
 
-/// The size of each tile in the panel that holds `row`.
-OCTAD_INLINE int tile_bytes(int64_t rows, int64_t row) {
-  const int64_t left = round_up(rows, kRowMultiple) - row / kPanelRows * kPanelRows;
-  return static_cast<int>(left < kPanelRows ? left : kPanelRows) * kBlockSize;
+/// Where `row` starts in the tile of its block `k_block`, of `k_blocks`.
+OCTAD_INLINE int64_t row_offset(int padded_rows, int k_blocks, int row, int k_block) {
+  const int panel = row & -kPanelRows;
+  const int panel_rows = padded_rows - panel < kPanelRows ? padded_rows - panel : kPanelRows;
+  return (int64_t{panel} * k_blocks + int64_t{k_block} * panel_rows + (row - panel)) * kBlockSize;
 }
 
 OCTAD_INLINE int64_t offset(int64_t rows, int64_t cols, int64_t row, int64_t col) {
-  return row / kPanelRows * kPanelRows * round_up(cols, kBlockSize) + col / kBlockSize * tile_bytes(rows, row) +
-         swizzled_offset(static_cast<int>(row % kPanelRows), static_cast<int>(col % kBlockSize));
+  const auto narrow = [](int64_t value) { return static_cast<int>(value); };
+  return row_offset(narrow(round_up(rows, kRowMultiple)), narrow(ceil_div(cols, kBlockSize)),
+                    narrow(row & -kRowMultiple), narrow(col / kBlockSize)) +
+         swizzled_offset(narrow(row % kRowMultiple), narrow(col % kBlockSize));
 }
 
 }  // namespace octad::gpu_tiles

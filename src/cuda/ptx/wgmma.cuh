@@ -1,0 +1,104 @@
+// Warpgroup matrix products of E4M3 tiles in shared memory, and the register budget of a warpgroup.
+//
+// A product is 64 rows by N columns. Warp w holds rows 16w to 16w + 15, as N / 8 quads of registers: in quad q,
+// lane l has columns 8q + 2(l mod 4) and the next, first of row l / 4 and then of row l / 4 + 8.
+#pragma once
+
+#include <cstdint>
+
+namespace octad::cuda::ptx {
+
+// An asm statement must spell out its registers, so each width's list extends the one before. The descriptors and
+// the flag are in-out operands only so that they come first, with the same numbers at every width.
+// clang-format off
+#define OCTAD_REGISTERS_8 "%3, %4, %5, %6"
+#define OCTAD_REGISTERS_16 OCTAD_REGISTERS_8 ", %7, %8, %9, %10"
+#define OCTAD_REGISTERS_32 OCTAD_REGISTERS_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define OCTAD_REGISTERS_48 OCTAD_REGISTERS_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define OCTAD_REGISTERS_64 OCTAD_REGISTERS_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define OCTAD_REGISTERS_80 OCTAD_REGISTERS_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
+#define OCTAD_REGISTERS_96 OCTAD_REGISTERS_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
+#define OCTAD_REGISTERS_112 OCTAD_REGISTERS_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define OCTAD_REGISTERS_128 OCTAD_REGISTERS_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define OCTAD_REGISTERS_144 OCTAD_REGISTERS_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
+#define OCTAD_REGISTERS_160 OCTAD_REGISTERS_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define OCTAD_REGISTERS_176 OCTAD_REGISTERS_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
+#define OCTAD_REGISTERS_192 OCTAD_REGISTERS_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+
+#define OCTAD_QUAD(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define OCTAD_OPERANDS_8 OCTAD_QUAD(0)
+#define OCTAD_OPERANDS_16 OCTAD_OPERANDS_8, OCTAD_QUAD(4)
+#define OCTAD_OPERANDS_32 OCTAD_OPERANDS_16, OCTAD_QUAD(8), OCTAD_QUAD(12)
+#define OCTAD_OPERANDS_48 OCTAD_OPERANDS_32, OCTAD_QUAD(16), OCTAD_QUAD(20)
+#define OCTAD_OPERANDS_64 OCTAD_OPERANDS_48, OCTAD_QUAD(24), OCTAD_QUAD(28)
+#define OCTAD_OPERANDS_80 OCTAD_OPERANDS_64, OCTAD_QUAD(32), OCTAD_QUAD(36)
+#define OCTAD_OPERANDS_96 OCTAD_OPERANDS_80, OCTAD_QUAD(40), OCTAD_QUAD(44)
+#define OCTAD_OPERANDS_112 OCTAD_OPERANDS_96, OCTAD_QUAD(48), OCTAD_QUAD(52)
+#define OCTAD_OPERANDS_128 OCTAD_OPERANDS_112, OCTAD_QUAD(56), OCTAD_QUAD(60)
+#define OCTAD_OPERANDS_144 OCTAD_OPERANDS_128, OCTAD_QUAD(64), OCTAD_QUAD(68)
+#define OCTAD_OPERANDS_160 OCTAD_OPERANDS_144, OCTAD_QUAD(72), OCTAD_QUAD(76)
+#define OCTAD_OPERANDS_176 OCTAD_OPERANDS_160, OCTAD_QUAD(80), OCTAD_QUAD(84)
+#define OCTAD_OPERANDS_192 OCTAD_OPERANDS_176, OCTAD_QUAD(88), OCTAD_QUAD(92)
+
+/// `d = a @ b.T`, or `d += a @ b.T`, over 32 terms.
+#define OCTAD_DEFINE_WGMMA(N)                                                                              \
+  __device__ __forceinline__ void wgmma(float (&d)[(N) / 2], uint64_t a, uint64_t b, int accumulate) {     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"                                                 \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" OCTAD_REGISTERS_##N "}, "    \
+                 "%0, %1, p, 1, 1; }"                                                                      \
+                 : "+l"(a), "+l"(b), "+r"(accumulate), OCTAD_OPERANDS_##N);                                \
+  }
+// clang-format on
+
+OCTAD_DEFINE_WGMMA(8)
+OCTAD_DEFINE_WGMMA(16)
+OCTAD_DEFINE_WGMMA(32)
+OCTAD_DEFINE_WGMMA(48)
+OCTAD_DEFINE_WGMMA(64)
+OCTAD_DEFINE_WGMMA(80)
+OCTAD_DEFINE_WGMMA(96)
+OCTAD_DEFINE_WGMMA(112)
+OCTAD_DEFINE_WGMMA(128)
+OCTAD_DEFINE_WGMMA(144)
+OCTAD_DEFINE_WGMMA(160)
+OCTAD_DEFINE_WGMMA(176)
+OCTAD_DEFINE_WGMMA(192)
+
+/// Describes a tile with 128-byte rows in the 128-byte swizzle, at a multiple of 1024 bytes. `address / 16` must
+/// fit in 14 bits: in a cluster, the bits above a shared address's 18 hold the block's rank.
+__device__ __forceinline__ uint32_t tile_handle(uint32_t address) { return (address & 0x3ffff) >> 4; }
+
+/// Starts `d = a @ b.T` over the 128 terms of two tiles.
+template <int kRegisters>
+__device__ __forceinline__ void start_product(float (&d)[kRegisters], uint32_t a_handle, uint32_t b_handle) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (uint32_t step = 0; step < 4; ++step) {
+    wgmma(d, kSwizzle128 | kEightRowsApart | (a_handle + 2 * step),
+          kSwizzle128 | kEightRowsApart | (b_handle + 2 * step), static_cast<int>(step));
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits until at most `kRunning` later products are still running, and so `d` is complete.
+template <int kRunning, int kRegisters>
+__device__ __forceinline__ void finish_product(float (&d)[kRegisters]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
+  // Keeps the compiler from reading `d` before the wait.
+#pragma unroll
+  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace octad::cuda::ptx

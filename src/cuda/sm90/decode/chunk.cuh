@@ -1,0 +1,105 @@
+// How the consumers of a decode kernel bring activations into shared memory: a chunk of 128 groups at a time.
+//
+// A chunk is one tile of `kTokens` rows for each of its blocks of 128 terms. A team of 8 lanes (group.cuh) keeps to one
+// block and takes four tokens, in four passes; passes beyond the last token are skipped. Their rows keep whatever was
+// there: a token is a column of the product, and those columns are not stored.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/shared.cuh"
+#include "cuda/quantize/group.cuh"
+#include "cuda/sm90/tiles.h"
+
+namespace octad::cuda::sm90 {
+
+template <int kTokens, DType kType>
+class Chunk {
+ public:
+  static constexpr int kBlocks = DecodeLayout::kChunkGroups / kTokens;
+  static constexpr int kTileBytes = kTokens * kBlockSize;
+
+  /// For the `blocks` blocks of terms from `first_block` on. Rows are aligned, and K is a multiple of 8.
+  __device__ __forceinline__ Chunk(const ScaledMatrix& a, int first_block, int blocks)
+      : a_(a),
+        tokens_(static_cast<int>(a.values.rows)),
+        col_((first_block + own_block()) * kBlockSize + piece_column(0)),
+        end_col_(min((first_block + blocks) * kBlockSize, static_cast<int>(a.values.cols))),
+        row_(static_cast<const Bits*>(a.values.data) + token_of(0) * a.values.row_stride) {}
+
+  /// Starts to read the next chunk into registers.
+  __device__ __forceinline__ void fetch() {
+    const Bits* source = row_ + col_;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass, source += kTokensPerPass * a_.values.row_stride) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const int offset = half * kBlockSize / kHalves;
+        const bool exists = token_of(pass) < tokens_ && col_ + offset < end_col_;
+        pieces_[pass][half] = exists ? Piece<kType>::load_aligned(source + offset) : Piece<kType>{};
+      }
+    }
+    if constexpr (kType == DType::kE4M3) {
+      const int token = token_of(own_pass());
+      scale_ = token < tokens_ && col_ - piece_column(0) < end_col_ ? *a_.scale_at(token, col_ / kBlockSize) : 0;
+    }
+    col_ += kBlocks * kBlockSize;
+  }
+
+  /// Writes what was fetched, as codes and scales, for wgmma to read after the next barrier.
+  __device__ __forceinline__ void stage(uint32_t tiles, uint32_t scales) {
+    float inverse_scale = 0;
+    if constexpr (kType != DType::kE4M3) {
+      // Each lane divides for one pass only.
+      uint32_t amax = 0;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const uint32_t found = team_amax_bits(pieces_[pass]);
+        if (pass == own_pass()) amax = found;
+      }
+      scale_ = e4m3_block_scale(amax);
+      inverse_scale = 1.0f / scale_;
+    }
+    if (threadIdx.x % kTeamLanes < kPasses)
+      ptx::store(scales + (own_block() * kTokens + token_of(own_pass())) * 4, scale_);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kTokensPerPass >= tokens_) break;
+      const float factor = __shfl_sync(~0U, inverse_scale, pass, kTeamLanes);
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const uint32_t target =
+            tiles + own_block() * kTileBytes + gpu_tiles::swizzled_offset(token_of(pass), piece_column(half));
+        if constexpr (kType == DType::kE4M3) {
+          ptx::store(target, bit_cast<uint2>(pieces_[pass][half]));
+        } else {
+          ptx::store(target, bit_cast<uint2>(encode(pieces_[pass][half], factor)));
+        }
+      }
+    }
+    ptx::fence_for_async_readers();
+  }
+
+ private:
+  using Bits = typename Piece<kType>::Bits;
+  static constexpr int kTeams = DecodeLayout::kConsumerThreads / kTeamLanes;
+  static constexpr int kPasses = DecodeLayout::kChunkGroups / kTeams;
+  static constexpr int kTokensPerPass = kTokens / kPasses;
+
+  static __device__ __forceinline__ int own_block() { return static_cast<int>(threadIdx.x / kTeamLanes % kBlocks); }
+  /// The pass whose scale this lane looks after.
+  static __device__ __forceinline__ int own_pass() { return static_cast<int>(threadIdx.x % kPasses); }
+  static __device__ __forceinline__ int token_of(int pass) {
+    return pass * kTokensPerPass + static_cast<int>(threadIdx.x / kTeamLanes / kBlocks);
+  }
+
+  const ScaledMatrix& a_;
+  int tokens_;
+  int col_;
+  int end_col_;
+  const Bits* row_;
+  Piece<kType> pieces_[kPasses][kHalves];
+  float scale_;
+};
+
+}  // namespace octad::cuda::sm90

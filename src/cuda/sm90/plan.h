@@ -1,0 +1,77 @@
+// Kernel selection for Hopper: pure functions of the problem and the device's properties.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cuda/device_properties.h"
+#include "cuda/sm90/tiles.h"
+
+namespace octad::cuda::sm90 {
+
+/// How the activations arrive.
+enum class Input : uint8_t {
+  /// Codes that the kernels read where they are.
+  kCodes,
+  /// 16-bit floats that a decode kernel can quantize itself.
+  kFusableFloats,
+  /// Anything else: a kernel ahead of the product quantizes or realigns it.
+  kStaged,
+};
+
+/// All that selection knows of a product. M, N and K are above 0.
+struct Problem {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+  Input input = Input::kCodes;
+  bool has_packed_weights = false;
+  /// The output is 16-bit and TMA can address it.
+  bool has_tma_output = false;
+  bool batch_invariant = false;
+
+  bool operator==(const Problem&) const = default;
+};
+
+/// What the two blocks of a cluster load once, half each, and multicast.
+enum class Sharing : uint8_t { kNone, kTokens, kWeights };
+
+struct Plan {
+  /// An index into `kTiles`.
+  int instance = 0;
+  /// Weight rows per block.
+  int rows = 0;
+  /// Blocks of a cluster that each take a part of K.
+  int splits = 1;
+  Sharing sharing = Sharing::kNone;
+  int stages = 0;
+  int blocks = 0;
+  /// Blocks walk over several tiles.
+  bool is_persistent = false;
+  /// A kernel ahead of the product writes the activations' codes to the workspace.
+  bool stages_input = false;
+
+  int prefetch = 0;
+  int trigger = 2;
+  int lookahead_mb = 0;
+  int evict = 1;
+  int group = 2048;
+
+  [[nodiscard]] const Tile& tile() const { return kTiles.at(instance); }
+  [[nodiscard]] int cluster_blocks() const { return sharing == Sharing::kNone ? splits : 2; }
+  [[nodiscard]] int threads() const;
+  [[nodiscard]] int shared_bytes() const;
+  [[nodiscard]] int blocks_per_sm(const DeviceProperties& device) const;
+};
+
+/// Every plan that computes the problem rightly. In batch-invariant mode none splits K, and then all give the same
+/// bits.
+std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device);
+
+/// The legal plan with the least estimated time (cost.h).
+Plan choose_plan(const Problem& problem, const DeviceProperties& device);
+
+std::string describe(const Plan& plan);
+
+}  // namespace octad::cuda::sm90

@@ -1,0 +1,76 @@
+// The usual way out for a tile: rounded to 16 bits, through shared memory, written by TMA while the next tile starts.
+// Each warp has a staging area and stores of its own, so no warp waits for another.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/elements.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace octad::cuda::sm90 {
+
+__device__ __forceinline__ bool stores_by_tma(const KernelParams& p) { return p.has_tma_output && p.splits == 1; }
+
+template <int kStrips, int kRegisters>
+__device__ __forceinline__ void add_bias(float (&sums)[kStrips][kRegisters], const Matrix& bias, int first_col) {
+#pragma unroll
+  for (int i = 0; i < kRegisters; i += 4) {
+    const float2 addends = load_bias_pair(bias, first_col + 2 * i + lane_index() % 4 * 2);
+#pragma unroll
+    for (auto& strip : sums) {
+      strip[i] += addends.x, strip[i + 1] += addends.y, strip[i + 2] += addends.x, strip[i + 3] += addends.y;
+    }
+  }
+}
+
+/// Lays a fragment out as a run of boxes, 16 rows by `kBoxCols`, in the swizzle of that width.
+template <DType kType, int kBoxCols, int kRegisters>
+__device__ __forceinline__ void stage_fragment(uint32_t staging, const float (&sums)[kRegisters]) {
+  constexpr int kRowBytes = 2 * kBoxCols;
+  const int lane_offset = lane_index() % 16 * kRowBytes + lane_index() / 16 * 16;
+  const int swizzled = lane_offset ^ ((lane_offset >> 3) & (kRowBytes - 16));
+#pragma unroll
+  for (int i = 0; i < kRegisters; i += 8) {
+    const int col = 2 * i;
+    ptx::store_matrices(staging + col / kBoxCols * kFragmentRows * kRowBytes + (swizzled ^ (col % kBoxCols * 2)),
+                        {narrow_pair<kType>(sums[i], sums[i + 1]), narrow_pair<kType>(sums[i + 2], sums[i + 3]),
+                         narrow_pair<kType>(sums[i + 4], sums[i + 5]), narrow_pair<kType>(sums[i + 6], sums[i + 7])});
+  }
+}
+
+/// Stores a warp's fragments, the first at `token`. The same lane issues all of a warp's stores, and must wait for
+/// their reads before the block ends.
+template <int kBoxCols, int kStrips, int kRegisters>
+__device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t staging, int token, int first_col,
+                                             float (&sums)[kStrips][kRegisters]) {
+  constexpr int kCols = 2 * kRegisters;
+  constexpr int kFragmentBytes = kFragmentRows * kCols * 2;
+  if (p.product.has_bias()) add_bias(sums, p.product.bias, first_col);
+  if (ptx::elect_one()) ptx::wait_for_store_reads();
+  __syncwarp();
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    if (p.product.out.dtype == DType::kFloat16) {
+      stage_fragment<DType::kFloat16, kBoxCols>(staging + strip * kFragmentBytes, sums[strip]);
+    } else {
+      stage_fragment<DType::kBFloat16, kBoxCols>(staging + strip * kFragmentBytes, sums[strip]);
+    }
+  }
+  ptx::fence_for_async_readers();
+  __syncwarp();
+  if (ptx::elect_one()) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+      for (int col = 0; col < kCols; col += kBoxCols) {
+        ptx::store_box(p.output_map, token + strip * kStripRows, first_col + col,
+                       staging + strip * kFragmentBytes + col * kFragmentRows * 2);
+      }
+    }
+    ptx::commit_stores();
+  }
+  __syncwarp();
+}
+
+}  // namespace octad::cuda::sm90

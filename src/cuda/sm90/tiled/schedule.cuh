@@ -1,0 +1,50 @@
+// Which tiles a block computes, and in what order.
+#pragma once
+
+#include "cuda/ptx/shared.cuh"
+#include "cuda/sm90/params.h"
+
+namespace octad::cuda::sm90 {
+
+struct TileOrigin {
+  int token;
+  int row;
+};
+
+/// A unit is what one cluster computes at a time: a tile, or two neighbours that share an operand. Clusters take
+/// units in turn from one list. It runs through a band of tokens for each few weight rows, so that the units in flight
+/// form a patch and the band stays in L2; every other band runs backwards, starting on weights that are still there.
+template <int kTokens, int kRows>
+class Schedule {
+ public:
+  __device__ __forceinline__ explicit Schedule(const KernelParams& p) : p_(p), unit_(ptx::cluster_index()) {}
+
+  __device__ __forceinline__ bool has_tile() const {
+    return unit_ < static_cast<uint32_t>(p_.token_units * p_.row_units);
+  }
+  __device__ __forceinline__ void advance() { unit_ += ptx::cluster_count(); }
+
+  /// The second tile of a pair may lie beyond the matrix.
+  __device__ __forceinline__ TileOrigin origin() const {
+    if (p_.token_units == 1) return origin_of(0, unit_);
+    const uint32_t per_band = p_.band_units * p_.row_units;
+    const uint32_t band = unit_ / per_band;
+    const uint32_t within = unit_ - band * per_band;
+    const uint32_t height = min(p_.band_units, p_.token_units - static_cast<int>(band) * p_.band_units);
+    const uint32_t column = within / height;
+    return origin_of(band * p_.band_units + within - column * height,
+                     band % 2 == 0 ? column : p_.row_units - 1 - column);
+  }
+
+ private:
+  __device__ __forceinline__ TileOrigin origin_of(uint32_t token_tile, uint32_t row_tile) const {
+    if (p_.sharing == Sharing::kWeights) token_tile = 2 * token_tile + blockIdx.x % 2;
+    if (p_.sharing == Sharing::kTokens) row_tile = 2 * row_tile + blockIdx.x % 2;
+    return {static_cast<int>(token_tile * kTokens), static_cast<int>(row_tile * kRows)};
+  }
+
+  const KernelParams& p_;
+  uint32_t unit_;
+};
+
+}  // namespace octad::cuda::sm90

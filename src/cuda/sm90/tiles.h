@@ -1,0 +1,133 @@
+// The compiled Hopper kernels, and the shared memory and registers that each needs. The planner and the kernels both
+// read this; it needs no CUDA.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cuda/device_properties.h"
+#include "formats/block_scale.h"
+#include "formats/portable.h"
+
+namespace octad::cuda::sm90 {
+
+enum class Family : uint8_t {
+  /// Few tokens, as wgmma's narrow operand. Quantizes them itself where that pays.
+  kDecode,
+  /// Any number of tokens, as wgmma's 64-row operand.
+  kTiled,
+};
+
+/// What one block computes: `tokens` by `rows` of the weights. A decode kernel takes any multiple of 16 up to `rows`.
+struct Tile {
+  Family family;
+  int tokens;
+  int rows;
+};
+
+constexpr std::array kTiles = std::to_array<Tile>({
+    {Family::kDecode, 8, 128},  {Family::kDecode, 8, 256},  {Family::kDecode, 16, 128}, {Family::kDecode, 16, 256},
+    {Family::kDecode, 32, 128}, {Family::kDecode, 32, 256},
+
+    {Family::kTiled, 64, 16},   {Family::kTiled, 64, 32},   {Family::kTiled, 64, 48},   {Family::kTiled, 64, 64},
+    {Family::kTiled, 64, 96},   {Family::kTiled, 64, 112},  {Family::kTiled, 64, 128},  {Family::kTiled, 64, 192},
+
+    {Family::kTiled, 128, 32},  {Family::kTiled, 128, 48},  {Family::kTiled, 128, 64},  {Family::kTiled, 128, 96},
+    {Family::kTiled, 128, 112}, {Family::kTiled, 128, 128}, {Family::kTiled, 128, 160}, {Family::kTiled, 128, 176},
+    {Family::kTiled, 128, 192},
+
+    {Family::kTiled, 256, 64},  {Family::kTiled, 256, 96},  {Family::kTiled, 256, 112}, {Family::kTiled, 256, 128},
+});
+
+constexpr int kWarpgroupThreads = 128;
+/// wgmma's tall operand is a strip of 64 rows, of which each warp holds a fragment of 16.
+constexpr int kStripRows = 64;
+constexpr int kFragmentRows = 16;
+
+/// CUDA keeps this much shared memory for itself.
+constexpr int kReservedSharedBytesPerBlock = 1024;
+
+constexpr int kMaxStages = 32;
+/// A full and an empty barrier for each stage, and one for the sum over K.
+constexpr int kBarrierBytes = (2 * kMaxStages + 2) * 8;
+
+/// One quad of sums from each lane of a warp: the unit in which blocks exchange partial sums.
+constexpr int kQuadBytes = 32 * 16;
+
+/// Room for the partial sums that a block receives, however K is split.
+OCTAD_INLINE constexpr int sum_buffer_bytes(int tokens, int rows) {
+  return tokens * rows * 4 + (kMaxClusterBlocks - 1) * kQuadBytes;
+}
+
+/// Shared memory of a decode kernel: a ring of weight tiles, a chunk of activations, their scales, the barriers.
+struct DecodeLayout {
+  static constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
+  static constexpr int kThreads = kConsumerThreads + 32;
+  /// The most with which two blocks share an SM.
+  static constexpr int kRegisters = 96;
+  /// Groups of 128 activations in a chunk.
+  static constexpr int kChunkGroups = 128;
+
+  int rows;
+  int stages;
+
+  [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return rows * kBlockSize; }
+  [[nodiscard]] OCTAD_INLINE constexpr int chunk_offset() const { return stages * stage_bytes(); }
+  [[nodiscard]] OCTAD_INLINE constexpr int scales_offset() const { return chunk_offset() + kChunkGroups * kBlockSize; }
+  [[nodiscard]] OCTAD_INLINE constexpr int barriers_offset() const { return scales_offset() + kChunkGroups * 4; }
+  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const { return barriers_offset() + kBarrierBytes; }
+};
+
+/// Shared memory of a tiled kernel: a ring of token and weight tiles, the output on its way out, a ring of scales,
+/// the barriers. A block with only one tile to compute stages its output in the finished ring instead.
+struct TiledLayout {
+  static constexpr int kProducerRegisters = 32;
+  static constexpr int kWeightScaleSlots = 12;
+  static constexpr int kOriginBytes = 16;
+
+  int tokens;
+  int rows;
+  int stages = 0;
+  bool is_persistent = false;
+
+  [[nodiscard]] OCTAD_INLINE constexpr int consumer_groups() const { return tokens == kStripRows ? 1 : 2; }
+  [[nodiscard]] OCTAD_INLINE constexpr int strips_per_group() const { return tokens / kStripRows / consumer_groups(); }
+  [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return (consumer_groups() + 1) * kWarpgroupThreads; }
+
+  /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need a strip
+  /// of partial sums beside their totals, and about 36 more.
+  [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
+    const int wanted = (strips_per_group() + 1) * rows / 2 + 36;
+    return round_up(ceil_div(round_up(wanted, 8) * consumer_groups() + kProducerRegisters, consumer_groups() + 1), 8);
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int consumer_registers() const {
+    return (launch_registers() * (consumer_groups() + 1) - kProducerRegisters) / consumer_groups() / 8 * 8;
+  }
+
+  /// Tiles start at multiples of `rows`, so each run of this many of their rows lies in one block of scales.
+  [[nodiscard]] OCTAD_INLINE constexpr int rows_per_scale() const { return largest_power_of_two_factor(kBlockSize); }
+  /// The width of the boxes in which TMA writes the output.
+  [[nodiscard]] OCTAD_INLINE constexpr int box_cols() const { return largest_power_of_two_factor(64); }
+
+  [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return (tokens + rows) * kBlockSize; }
+  /// After its scales, a stage names the tile that it belongs to.
+  [[nodiscard]] OCTAD_INLINE constexpr int origin_offset() const { return (tokens + kWeightScaleSlots) * 4; }
+  [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const { return origin_offset() + kOriginBytes; }
+  [[nodiscard]] OCTAD_INLINE constexpr int output_bytes() const { return tokens * rows * 2; }
+  [[nodiscard]] OCTAD_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
+  [[nodiscard]] OCTAD_INLINE constexpr int output_offset() const { return is_persistent ? ring_bytes() : 0; }
+  [[nodiscard]] OCTAD_INLINE constexpr int scales_offset() const {
+    return ring_bytes() + (is_persistent ? output_bytes() : 0);
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int barriers_offset() const {
+    return scales_offset() + stages * scale_stage_bytes();
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const { return barriers_offset() + kBarrierBytes; }
+
+ private:
+  [[nodiscard]] OCTAD_INLINE constexpr int largest_power_of_two_factor(int limit) const {
+    return (rows | limit) & -(rows | limit);
+  }
+};
+
+}  // namespace octad::cuda::sm90

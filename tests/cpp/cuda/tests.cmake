@@ -1,0 +1,4 @@
+if(TARGET octad_sm90)
+  target_sources(octad_tests PRIVATE cuda/every_plan_test.cpp)
+  target_link_libraries(octad_tests PRIVATE CUDA::cudart_static)
+endif()
