@@ -45,3 +45,5 @@ if(OCTAD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+
+include(cmake/install.cmake)

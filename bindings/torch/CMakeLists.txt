@@ -4,7 +4,8 @@ execute_process(
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(octad_torch MODULE c_api.cpp operators.cpp stream.cpp tensors.cpp)
-target_compile_definitions(octad_torch PRIVATE TORCH_TARGET_VERSION=0x0209000000000000)
+target_compile_definitions(octad_torch PRIVATE TORCH_TARGET_VERSION=0x0209000000000000
+  OCTAD_VERSION="${PROJECT_VERSION}")
 target_include_directories(octad_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(octad_torch SYSTEM PRIVATE ${torch_root}/include)
 

@@ -87,6 +87,8 @@ OCTAD_EXPORT Reply octad_kernel_family(int64_t gpu) {
   return answer([&] { return kernel_family(device_at(gpu)); });
 }
 
+OCTAD_EXPORT Reply octad_version() { return {Status::kOk, OCTAD_VERSION}; }
+
 OCTAD_EXPORT Reply octad_cuda_build() { return answer(cuda_build); }
 
 }  // namespace octad::binding

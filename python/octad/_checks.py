@@ -47,5 +47,10 @@ def check_device(operation: str, argument: str, device: torch.device, expected: 
         refuse(operation, argument, f"device {expected}", device)
 
 
+def check_device_kind(operation: str, argument: str, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        refuse(operation, argument, "device cpu or cuda", device)
+
+
 def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else repr(dtype)

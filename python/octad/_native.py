@@ -1,4 +1,4 @@
-"""Loads the compiled module, and asks it what is text rather than tensors. The other side is bindings/torch/c_api.cpp."""
+"""Loads the compiled module, and asks it the questions of bindings/torch/c_api.cpp."""
 
 import ctypes
 import functools
@@ -112,6 +112,10 @@ def explain_linear(
 
 def kernel_family(device: torch.device) -> str:
     return _ask("kernel_family", _gpu_index(device))
+
+
+def version() -> str:
+    return _ask("version")
 
 
 def cuda_build() -> str:

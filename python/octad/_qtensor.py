@@ -62,7 +62,7 @@ class QTensor:
         return QTensor(self._codes.to(device=device), self._scales.to(device=device), self._format)
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
-        """A view of `length` indices from `start` along `dim`. It must start where a block does, and may end anywhere."""
+        """A view of `length` indices along `dim`. It must `start` where a block does, and may end anywhere."""
         rank = len(self.shape)
         check_int("narrow", "dim", dim, -rank, rank - 1)
         size = self.shape[dim]

@@ -1,0 +1,5 @@
+import sys
+
+from octad.cli import main
+
+sys.exit(main())

@@ -1,0 +1,13 @@
+import typer
+
+from octad.cli._generate import generate
+from octad.cli._info import info
+
+app = typer.Typer(
+    help="Quantized LLM inference kernels for CPUs and NVIDIA GPUs.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(info)

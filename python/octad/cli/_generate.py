@@ -1,0 +1,142 @@
+"""`octad generate`."""
+
+import sys
+import time
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import octad
+from octad._checks import refuse
+from octad._extras import require_models_extra
+from octad.cli._report import JsonOption, print_json, print_rows
+
+
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or an id on the Hugging Face Hub.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or text for a base model to continue.")],
+    scheme: Annotated[
+        str | None, typer.Option(metavar="S", help="Quantize the linear layers: fp8-block. [default: leave them]")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. [default: the GPU if there is one]")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after this many new tokens.")] = 128,
+    as_json: JsonOption = False,
+) -> None:
+    """Stream a greedy answer, then report memory, speed and kernels on stderr."""
+    require_models_extra("octad generate", "transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+
+    network = octad.load(model, scheme, device)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    prompt_ids = _encode(tokenizer, prompt)
+    room = _room_for_answer(network, len(prompt_ids), max_tokens)
+    printer = None if as_json else transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    answer_ids, rate = _decode_greedily(network, prompt_ids, room, printer)
+
+    layers = [module for module in network.modules() if isinstance(module, octad.nn.Linear)]
+    quantized_bytes = sum(layer._packed.nbytes for layer in layers)
+    report = {
+        "model": model,
+        "scheme": scheme,
+        "device": str(network.device),
+        "text": tokenizer.decode(answer_ids, skip_special_tokens=True),
+        "prompt_tokens": len(prompt_ids),
+        "new_tokens": len(answer_ids),
+        "tokens_per_second": rate,
+        "weight_bytes": quantized_bytes + sum(parameter.nbytes for parameter in network.parameters()),
+        "quantized_layers": len(layers),
+        "quantized_bytes": quantized_bytes,
+        "prompt_kernels": _kernel_names(layers, len(prompt_ids)),
+        "decode_kernels": _kernel_names(layers, 1),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print_summary(report)
+
+
+class _Stopwatch:
+    """A transformers streamer that notes when the prompt and each new token pass, and hands them on."""
+
+    def __init__(self, printer: Any) -> None:
+        self.printer = printer
+        self.times: list[float] = []
+
+    def put(self, ids: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self.printer is not None:
+            self.printer.put(ids)
+
+    def end(self) -> None:
+        if self.printer is not None:
+            self.printer.end()
+
+
+def _encode(tokenizer: Any, prompt: str) -> list[int]:
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        encoding = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+    else:
+        encoding = tokenizer(prompt)
+    if not encoding["input_ids"]:
+        refuse("generate", "PROMPT", "text in which the model's tokenizer finds a token", repr(prompt))
+    return list(encoding["input_ids"])
+
+
+def _room_for_answer(network: Any, prompt_tokens: int, max_tokens: int) -> int:
+    positions: int | None = getattr(network.config.get_text_config(), "max_position_embeddings", None)
+    if positions is None:
+        return max_tokens
+    if prompt_tokens >= positions:
+        refuse("generate", "PROMPT", f"fewer than the model's {positions} tokens", prompt_tokens)
+    return min(max_tokens, positions - prompt_tokens)
+
+
+def _decode_greedily(network: Any, prompt_ids: list[int], limit: int, printer: Any) -> tuple[list[int], float | None]:
+    """The new tokens, and their rate after the first, which also pays for the prompt."""
+    ids = torch.tensor([prompt_ids], device=network.device)
+    stopwatch = _Stopwatch(printer)
+    with torch.inference_mode():
+        output = network.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=limit,
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            return_dict_in_generate=False,
+            streamer=stopwatch,
+        )
+    times = stopwatch.times[1:]
+    rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+    return output[0, len(prompt_ids) :].tolist(), rate
+
+
+def _kernel_names(layers: list[octad.nn.Linear], tokens: int) -> list[str]:
+    return sorted({octad.explain(layer, tokens).partition(":")[0] for layer in layers})
+
+
+def _print_summary(report: dict[str, Any]) -> None:
+    rate = report["tokens_per_second"]
+    rows = {
+        "weights": f"{report['weight_bytes'] / 1e6:.1f} MB on {report['device']}",
+        "speed": "too few tokens to tell" if rate is None else f"{rate:.1f} tokens/s",
+        "kernels": "torch's: no layer is quantized",
+    }
+    if report["quantized_layers"]:
+        rows["weights"] += (
+            f", of which {report['quantized_bytes'] / 1e6:.1f} MB in "
+            f"{report['quantized_layers']} {report['scheme']} layers"
+        )
+        rows["kernels"] = (
+            f"prompt: {', '.join(report['prompt_kernels'])}\ndecode: {', '.join(report['decode_kernels'])}"
+        )
+    print(file=sys.stderr)
+    print_rows(rows, sys.stderr)
