@@ -14,7 +14,7 @@ from octad import _native
 from octad._checks import check_device
 from octad._format import scales_shape
 
-_REFUSAL = re.compile(r"\w+: [\w.]+: expected .*, got ")
+_REFUSAL = re.compile(r"([\w.]+: )+expected .*, got ")
 
 
 def _operator(name: str) -> Callable[..., Any]:

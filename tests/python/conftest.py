@@ -1,0 +1,111 @@
+"""Fixtures that run a test on each back end. Cases that need a GPU carry the `gpu` marker."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+pytest.register_assert_rewrite("backends", "reference")
+
+import octad  # noqa: E402
+from backends import Backend  # noqa: E402
+from octad import _native  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+# The graphs compiled here are too small to repay a pool of compiler processes.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)
+
+VECTOR_ISAS = ["avx2", "avx512"]
+GPU_ARCHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
+
+
+def _usable_device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if not _native.cuda_build():
+        pytest.skip("octad was built without CUDA")
+    return torch.device("cuda", 0)
+
+
+def _select(name: str, monkeypatch: pytest.MonkeyPatch) -> Backend:
+    kind, variable = ("cuda", "OCTAD_CUDA_ARCH") if name.startswith("sm") else ("cpu", "OCTAD_CPU_ISA")
+    device = _usable_device(kind)
+    monkeypatch.setenv(variable, name)
+    try:
+        assert _native.kernel_family(device) == name
+    except ValueError:
+        pytest.skip(f"this hardware cannot run {name}")
+    return Backend(name, device)
+
+
+@pytest.fixture(params=["scalar", *VECTOR_ISAS, *GPU_ARCHS])
+def backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Backend:
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*VECTOR_ISAS, *GPU_ARCHS])
+def fast_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Backend:
+    """For sizes that would keep the scalar reference busy for long."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU_ARCHS)
+def gpu_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Backend:
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request: pytest.FixtureRequest) -> torch.device:
+    """Each kind of device with its default kernels, for tests of what lies above them."""
+    return _usable_device(request.param)
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request: pytest.FixtureRequest) -> torch.device:
+    return _usable_device(request.param)
+
+
+@pytest.fixture
+def batch_invariant() -> Iterator[None]:
+    octad.set_batch_invariant(True)
+    yield
+    octad.set_batch_invariant(False)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_settled() -> Iterator[None]:
+    torch.manual_seed(0)
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # So that a faulty kernel fails its own test.
+
+
+@pytest.fixture
+def python(tmp_path: Path) -> Callable[..., subprocess.CompletedProcess[str]]:
+    """Runs a new interpreter on this copy of octad, in an empty folder. Keywords are environment variables."""
+
+    def run(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+        search_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        environment = {**os.environ, "PYTHONPATH": search_path, **variables}
+        command = [sys.executable, "-B", *arguments]
+        return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+
+    return run

@@ -1,0 +1,67 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import octad
+import operands
+from backends import WAYS, multiply
+from reference import GROUPS, assert_same_bits
+
+each_way = pytest.mark.parametrize("way", WAYS)
+
+
+@each_way
+@pytest.mark.parametrize("m", [1, 33, 200])
+def test_twenty_calls_give_the_same_bits(fast_backend, way, m):
+    # float32 outputs, since rounding to 16 bits would hide most changes in the order of a sum.
+    x = operands.floats(m, 2064, device=fast_backend.device, dtype=torch.float32)
+    w = operands.weights(136, 2064, device=fast_backend.device)
+    first = multiply(way, x, w)
+    for _ in range(19):
+        assert_same_bits(multiply(way, x, w), first)
+
+
+@each_way
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("n", "k"), [(136, 4112), (1024, 512)])
+@pytest.mark.usefixtures("batch_invariant")
+def test_a_row_does_not_depend_on_its_batch(fast_backend, way, dtype, n, k):
+    device = fast_backend.device
+    x, w = operands.floats(2048, k, device=device, dtype=dtype), operands.weights(n, k, device=device)
+    bias = operands.floats(n, device=device)
+    whole = multiply(way, x, w, bias)
+    fast_backend.assert_result(way, whole[-64:], x[-64:], w, bias)
+    for m in (1, 2, 8, 9, 32, 33, 64, 129, 300, 2048):
+        rows = torch.randperm(2048, device=device)[:m]
+        assert_same_bits(multiply(way, x[rows], w, bias), whole[rows])
+
+
+@each_way
+@pytest.mark.usefixtures("batch_invariant")
+def test_a_row_does_not_depend_on_the_number_of_threads(way):
+    x, w = operands.floats(40, 1040, device="cpu", dtype=torch.float32), operands.weights(520, 1040, device="cpu")
+    expected = multiply(way, x, w)
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert_same_bits(multiply(way, x, w), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_threads_and_streams_share_a_layer(fast_backend):
+    device = fast_backend.device
+    layer = octad.nn.Linear(operands.weights(264, 1040, device=device), activations=GROUPS)
+    inputs = [operands.floats(m, 1040, device=device) for m in (1, 9, 40, 150)]
+    expected = [layer(x).cpu() for x in inputs]
+
+    def work(x):
+        # A context for no stream does nothing.
+        with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
+            return [y.cpu() for y in [layer(x) for _ in range(25)]]
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for results, y in zip(pool.map(work, inputs), expected, strict=True):
+            assert_same_bits(torch.stack(results), y.expand(25, -1, -1))

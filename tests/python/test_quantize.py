@@ -1,0 +1,118 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import octad
+import operands
+import reference
+from reference import BLOCKS, FLOATS, GROUPS, assert_same_bits
+
+each_format = pytest.mark.parametrize("format", [GROUPS, BLOCKS])
+each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+def assert_quantizes_as_the_reference(x, format):
+    """The reference always runs on the CPU, so all devices are held to the same bits."""
+    q = octad.quantize(x, format)
+    assert q.codes.device == q.scales.device == x.device
+    assert_same_bits(q, reference.quantize(x.cpu(), format))
+
+
+@each_format
+@each_dtype
+def test_shapes_around_the_block_edges(backend, format, dtype):
+    edges = [(1, 1), (1, 127), (2, 128), (3, 129), (127, 8), (128, 256), (129, 257), (257, 576), (33, 1040)]
+    for shape in [*edges, (200,), (2, 130, 130), (2, 3, 128, 16), (2, 1, 2, 1, 1, 2, 1, 1, 3, 130)]:
+        assert_quantizes_as_the_reference(operands.floats(*shape, device=backend.device, dtype=dtype), format)
+
+
+@each_format
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_value(backend, format, dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    finite = every[every.isfinite()]
+    for x in (every, finite[torch.randperm(len(finite))]):
+        assert_quantizes_as_the_reference(x.view(-1, 128).to(backend.device), format)
+
+
+def test_ties_go_to_the_even_code(backend):
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    midpoints = torch.cat([(codes[:-1] + codes[1:]) / 2, torch.tensor([448.0])])
+    q = octad.quantize(torch.stack([midpoints, -midpoints]).to(backend.device), GROUPS)
+    evens = [code + code % 2 for code in range(126)] + [126]
+    assert q.scales.tolist() == [[1.0], [1.0]]
+    assert q.codes.view(torch.uint8).tolist() == [evens, [code | 0x80 for code in evens]]
+
+
+@each_format
+def test_all_zero_blocks_decode_to_zero(backend, format):
+    x = torch.zeros(2, 256, dtype=torch.bfloat16)
+    x[1, 200] = 7
+    q = octad.quantize(x.to(backend.device), format).to("cpu")
+    assert q.scales.isfinite().all()
+    assert (q.scales[-1, 1].item(), q.codes[1, 200].item()) == (1 / 64, 448)
+    assert_same_bits(q.to(backend.device).dequantize(torch.bfloat16), x)
+
+
+@each_format
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_nan_or_infinity_spoils_only_its_own_block(backend, format, poison):
+    x = operands.floats(200, 300, device=backend.device)
+    x[130, 140] = poison
+    assert octad.quantize(x, format).scales.isnan().nonzero().tolist() == [[130 if format == GROUPS else 1, 1]]
+    assert_quantizes_as_the_reference(x, format)
+
+
+@each_format
+def test_strided_input(backend, format):
+    x = operands.floats(8, 576, device=backend.device)
+    views = [x[:, :512], x[:, 64:], x[::2], x[:, :512:2], x[:, 1:], x.T, x[:1].expand(5, -1), x[:, :1].expand(-1, 130)]
+    views += [x.view(2, 4, 576)[:, :3], x.view(2, 4, 576).transpose(0, 1), x.view(2, 2, 2, 2, 2, 2, 2, 2, 18)[..., ::2]]
+    for view in views:
+        assert_quantizes_as_the_reference(view, format)
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "scales"),
+    [((0, 256), GROUPS, (0, 2)), ((0, 256), BLOCKS, (0, 2)), ((3, 0), GROUPS, (3, 0)), ((2, 0, 5), BLOCKS, (2, 0, 1))],
+)
+def test_empty_input(backend, shape, format, scales):
+    q = octad.quantize(torch.empty(shape, dtype=torch.bfloat16, device=backend.device), format)
+    assert (q.shape, q.codes.dtype) == (shape, torch.float8_e4m3fn)
+    assert (q.scales.shape, q.scales.dtype) == (scales, torch.float32)
+    assert q.dequantize().shape == shape
+
+
+@given(
+    shape=st.tuples(st.integers(1, 140), st.integers(1, 400)),
+    format=st.sampled_from([GROUPS, BLOCKS]),
+    dtype=st.sampled_from(FLOATS),
+    exponent=st.integers(-140, 127),
+    layout=st.fixed_dictionaries({"offset": st.integers(0, 8), "row_gap": st.integers(0, 16), "step": st.integers(1, 2)}),
+)
+def test_any_shape_layout_and_magnitude(backend, shape, format, dtype, exponent, layout):
+    torch.manual_seed(exponent)
+    x = (torch.randn(shape, dtype=torch.float64) * 2.0**exponent).to(dtype)
+    assert_quantizes_as_the_reference(operands.embedded(x.to(backend.device), **layout), format)
+
+
+@each_format
+@each_dtype
+def test_dequantize_rounds_the_float32_product(backend, format, dtype):
+    q = operands.weights(130, 272, device=backend.device, format=format)
+    expected = reference.values(q.to("cpu")).float().to(dtype)
+    assert_same_bits(q.dequantize(dtype), expected)
+    assert_same_bits(operands.embedded_quantized(q, offset=1, row_gap=3).dequantize(dtype), expected)
+
+
+def test_dequantize_every_code(backend):
+    codes = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn)
+    q = octad.QTensor.from_codes(codes, torch.ones(2), GROUPS).to(backend.device)
+    torch.testing.assert_close(q.dequantize().cpu(), codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_codes_of_a_parameter_need_no_gradient():
+    q = octad.quantize(torch.nn.Linear(4, 4).weight, BLOCKS)
+    assert not q.codes.requires_grad
+    assert not q.scales.requires_grad
