@@ -13,6 +13,7 @@ import torch
 pytest.register_assert_rewrite("backends", "reference")
 
 import octad  # noqa: E402
+import tiny_models  # noqa: E402
 from backends import Backend  # noqa: E402
 from octad import _native  # noqa: E402
 
@@ -96,6 +97,16 @@ def _seeded_and_settled() -> Iterator[None]:
     yield
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # So that a faulty kernel fails its own test.
+
+
+@pytest.fixture(scope="module")
+def tiny_llama(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tiny_models.save(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="module")
+def tiny_gpt2(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tiny_models.save(tmp_path_factory.mktemp("gpt2"), "gpt2")
 
 
 @pytest.fixture

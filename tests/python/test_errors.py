@@ -38,7 +38,9 @@ REFUSALS = {
     "from_codes: scales: expected dtype float32, got bfloat16": lambda t: QTensor.from_codes(
         t.w.codes, t.w.scales.bfloat16(), BLOCKS
     ),
-    "from_codes: scales: expected shape [8, 2], got [1, 2]": lambda t: QTensor.from_codes(t.w.codes, t.w.scales, GROUPS),
+    "from_codes: scales: expected shape [8, 2], got [1, 2]": lambda t: QTensor.from_codes(
+        t.w.codes, t.w.scales, GROUPS
+    ),
     f"from_codes: format: expected {FORMATS}, got mxfp8": lambda t: QTensor.from_codes(t.w.codes, t.w.scales, "mxfp8"),
     "to: device: expected a device, got torch.float16": lambda t: t.w.to(torch.float16),
     "narrow: dim: expected an integer from -2 to 1, got 2": lambda t: t.w.narrow(2, 0, 1),

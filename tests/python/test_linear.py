@@ -115,7 +115,9 @@ def saved_and_loaded(layer, **options):
     return torch.load(file, weights_only=False, **options)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer)), saved_and_loaded])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer)), saved_and_loaded]
+)
 def test_a_copy_is_equal_and_independent(device, duplicate):
     layer, w, _ = make_layer(device)
     x = operands.floats(3, K, device=device)

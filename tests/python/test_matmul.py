@@ -53,7 +53,10 @@ def test_sizes_that_split_across_cores(fast_backend, way, n, k):
 
 @each_way
 def test_relative_error_is_that_of_rounding(fast_backend, way):
-    x, w = operands.floats(128, 2048, device=fast_backend.device), operands.weights(512, 2048, device=fast_backend.device)
+    x, w = (
+        operands.floats(128, 2048, device=fast_backend.device),
+        operands.weights(512, 2048, device=fast_backend.device),
+    )
     exact, _ = reference.product(fast_backend.activations(way, x), w)
     assert reference.relative_l2(multiply(way, x, w), exact) <= reference.MAX_RELATIVE_L2
 
@@ -92,7 +95,17 @@ def test_any_rank_and_strides(backend, way):
     x = operands.floats(4, 6, 144, device=backend.device)
     deep = x.view(2, 1, 2, 1, 3, 1, 1, 2, 1, 144)
     columns = x[0].T.contiguous().T
-    for view in (x[0, 0], x, x[:, :5], x.transpose(0, 1), x[:, :0], x[:1].expand(3, -1, -1), columns, deep, deep[:, :, :1]):
+    for view in (
+        x[0, 0],
+        x,
+        x[:, :5],
+        x.transpose(0, 1),
+        x[:, :0],
+        x[:1].expand(3, -1, -1),
+        columns,
+        deep,
+        deep[:, :, :1],
+    ):
         backend.assert_result(way, multiply(way, view, w), view, w)
 
 
@@ -171,7 +184,9 @@ def test_small_terms_survive_after_large_ones(fast_backend, n):
     layer = octad.nn.Linear(w, activations=GROUPS)
     for m in (1, 8, 16, 32, 64, 128, 256):
         x = row.repeat(m, 1)
-        assert octad.matmul(operands.from_numbers(x, 1.0, GROUPS), w, out_dtype=torch.float32).unique().tolist() == [33022]
+        assert octad.matmul(operands.from_numbers(x, 1.0, GROUPS), w, out_dtype=torch.float32).unique().tolist() == [
+            33022
+        ]
         assert layer(x.bfloat16()).unique().tolist() == [33024]
 
 

@@ -89,7 +89,9 @@ def test_empty_input(backend, shape, format, scales):
     format=st.sampled_from([GROUPS, BLOCKS]),
     dtype=st.sampled_from(FLOATS),
     exponent=st.integers(-140, 127),
-    layout=st.fixed_dictionaries({"offset": st.integers(0, 8), "row_gap": st.integers(0, 16), "step": st.integers(1, 2)}),
+    layout=st.fixed_dictionaries(
+        {"offset": st.integers(0, 8), "row_gap": st.integers(0, 16), "step": st.integers(1, 2)}
+    ),
 )
 def test_any_shape_layout_and_magnitude(backend, shape, format, dtype, exponent, layout):
     torch.manual_seed(exponent)

@@ -1,0 +1,107 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import octad
+import tiny_models
+from octad.cli import main
+
+PROMPT = "[bold] [/] :smile:"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def greedy_words(model, prompt_ids, count):
+    ids = torch.tensor([prompt_ids], device=model.device)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)
+    return [tiny_models.VOCABULARY[index] for index in output[0, -count:].tolist()]
+
+
+@pytest.mark.parametrize(("fixture", "template", "layers"), [("tiny_llama", ["<user>"], 14), ("tiny_gpt2", [], 8)])
+def test_generate(request, command, fast_backend, fixture, template, layers):
+    folder, device = request.getfixturevalue(fixture), fast_backend.device
+    ids = [tiny_models.VOCABULARY.index(word) for word in [*template, *PROMPT.split()]]
+    expected = greedy_words(octad.load(folder, "fp8-block", device), ids, 6)
+    arguments = ["generate", folder, PROMPT, "--scheme", "fp8-block", "--device", device, "--max-tokens", 6]
+
+    status, out, err = command(*arguments)
+    assert (status, out.split()) == (0, expected), err
+    assert all(fact in err for fact in (f"MB on {device}", "tokens/s", f"decode: {fast_backend.name}")), err
+
+    report = json.loads(command(*arguments, "--json")[1])
+    assert report["text"].split() == expected
+    assert (report["prompt_tokens"], report["new_tokens"], report["quantized_layers"]) == (len(ids), 6, layers)
+    assert 0 < report["quantized_bytes"] < report["weight_bytes"] < (folder / "model.safetensors").stat().st_size
+    assert all(kernel.startswith(fast_backend.name) for kernel in report["prompt_kernels"] + report["decode_kernels"])
+
+
+def test_generate_takes_the_gpu_by_default(command, gpu, tiny_llama):
+    assert json.loads(command("generate", tiny_llama, PROMPT, "--max-tokens", 1, "--json")[1])["device"] == str(gpu)
+
+
+def test_generate_stops_at_the_models_last_position(command, tiny_gpt2):
+    report = json.loads(command("generate", tiny_gpt2, PROMPT, "--device", "cpu", "--json")[1])
+    assert report["prompt_tokens"] + report["new_tokens"] == tiny_models.POSITIONS
+    assert (report["quantized_layers"], report["decode_kernels"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "./[/nowhere]", "x"], "a folder with a config.json, got './[/nowhere]'"),
+        (["generate", "MODEL", "x", "--scheme", "[bold]int4"], "scheme: expected fp8-block, got '[bold]int4'"),
+        (["generate", "MODEL", "x", "--device", "abacus"], "device: expected cpu, cuda or cuda:N, got 'abacus'"),
+        (["generate", "MODEL", "x", "--device", "cuda:99"], "got cuda:99"),
+        (["generate", "MODEL", "x", "--device", "meta"], "expected device cpu or cuda, got meta"),
+        (["generate", "MODEL", "x", "--max-tokens", "0"], "--max-tokens"),
+        (["generate", "MODEL", " "], "PROMPT: expected text"),
+        (["generate", "MODEL", "x " * 40], "expected fewer than the model's 32 tokens, got 40"),
+        (["generate", "MODEL"], "PROMPT"),
+        (["fly"], "fly"),
+    ],
+)
+def test_bad_input_gets_one_line(command, tiny_gpt2, arguments, message):
+    status, out, err = command(*(tiny_gpt2 if argument == "MODEL" else argument for argument in arguments))
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("octad: ")
+    assert message in err
+
+
+@pytest.mark.parametrize("package", ["typer", "transformers"])
+def test_a_missing_extra_is_explained(command, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    status, _, err = command("generate", ".", "x")
+    assert status == 1
+    assert err.endswith(f"needs {package}: pip install 'octad[models]'\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "word"), [([], "generate"), (["generate", "--help"], "--scheme"), (["info", "--help"], "--json")]
+)
+def test_help(command, arguments, word):
+    status, out, _ = command(*arguments)
+    assert status == 0
+    assert word in out
+
+
+def test_info(command, backend):
+    report = json.loads(command("info", "--json")[1])
+    assert {entry["device"]: entry["kernels"] for entry in report["devices"]}[str(backend.device)] == backend.name
+    assert f"{backend.name} kernels" in command("info")[1]
+
+
+@pytest.mark.slow
+def test_the_package_runs_as_a_module(python):
+    process = python("-m", "octad", "info", "--json")
+    assert json.loads(process.stdout)["torch"] == torch.__version__, process.stderr

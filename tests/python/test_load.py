@@ -1,0 +1,75 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import octad
+import reference
+from reference import BLOCKS
+
+
+@pytest.mark.parametrize(("fixture", "layers"), [("tiny_llama", 14), ("tiny_gpt2", 8)])
+@torch.no_grad()
+def test_logits_are_those_of_the_dequantized_model(request, device, fixture, layers):
+    folder = request.getfixturevalue(fixture)
+    model = octad.load(folder, octad.Scheme(BLOCKS, None), device).float()
+    twin = octad.load(str(folder), device=device).float()
+    names = [name for name, module in model.named_modules() if isinstance(module, octad.nn.Linear)]
+    for name in names:
+        weight = twin.get_submodule(name).weight
+        weight = weight.T if fixture == "tiny_gpt2" else weight
+        weight.copy_(reference.values(reference.quantize(weight, BLOCKS)))
+    ids = torch.randint(64, (2, 9), device=device)
+    assert (len(names), model.device, model.training) == (layers, device, False)
+    assert reference.relative_l2(model(ids).logits, twin(ids).logits.double()) <= 1e-4
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    save_file(edit({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
+
+
+def test_a_quantized_checkpoint_is_refused(folder):
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    with pytest.raises(ValueError, match=r"expected a checkpoint that is not quantized yet, .* 'gptq'"):
+        octad.load(folder)
+
+
+def test_scales_that_no_config_declares_are_not_dropped(folder):
+    edit_tensors(folder, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"not quantized yet, .* model\.layers\.0\.mlp\.up_proj\.weight_scale"):
+        octad.load(folder)
+
+
+def test_a_missing_weight_is_named(folder):
+    edit_tensors(folder, lambda tensors: {name: value for name, value in tensors.items() if "1.mlp.up" not in name})
+    with pytest.raises(ValueError, match=r"without model\.layers\.1\.mlp\.up_proj\.weight"):
+        octad.load(folder, "fp8-block")
+
+
+def test_pickled_weights_are_not_read(folder):
+    torch.save(octad.load(folder, device="cpu").state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        octad.load(folder)
+
+
+def test_the_checkpoints_code_does_not_run(folder, tmp_path):
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
+    with pytest.raises(ValueError, match="custom code"):
+        octad.load(folder)
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,72 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import octad
+import reference
+from reference import BLOCKS
+
+
+def quantized_names(model):
+    return [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, octad.nn.Linear)]
+
+
+def linears(*names):
+    return nn.ModuleDict({name: nn.Linear(4, 4) for name in names})
+
+
+def test_skip_matches_whole_components():
+    layers = nn.ModuleDict({index: nn.ModuleDict({"mlp": linears("gate", "gate_proj")}) for index in ("1", "10")})
+    model = nn.ModuleDict({"layers": layers, "lm_head": nn.Linear(4, 4)})
+    for skip, expected in [
+        ("mlp.gate", ["layers.1.mlp.gate_proj", "layers.10.mlp.gate_proj", "lm_head"]),
+        (["layers.1", "lm_head"], ["layers.10.mlp.gate", "layers.10.mlp.gate_proj"]),
+        (iter(["mlp", "head"]), ["lm_head"]),
+    ]:
+        assert quantized_names(octad.quantize_model(copy.deepcopy(model), "fp8-block", skip=skip)) == expected
+
+
+def test_the_head_stays_by_default():
+    model = linears("body", "lm_head")
+    assert octad.quantize_model(model, "fp8-block") is model
+    assert quantized_names(model) == ["body"]
+
+
+def test_a_shared_layer_stays_shared():
+    model = linears("first", "kept")
+    model.update({"second": model["first"], "alias": model["kept"]})
+    octad.quantize_model(model, "fp8-block", skip="alias")
+    assert quantized_names(model) == ["first", "second"]
+    assert model["first"] is model["second"]
+
+
+def test_a_tied_weight_stays_tied():
+    model = linears("body", "output")
+    model["embedding"] = nn.Embedding(4, 4)
+    model["output"].weight = model["embedding"].weight
+    assert quantized_names(octad.quantize_model(model, "fp8-block", skip=())) == ["body"]
+
+
+def test_a_refusal_names_the_layer_and_changes_nothing():
+    model = linears("first", "second")
+    model["second"].double()
+    with pytest.raises(ValueError, match=r"quantize_model: second\.weight: expected dtype .*, got float64"):
+        octad.quantize_model(model, "fp8-block")
+    with pytest.raises(ValueError, match="scheme: expected fp8-block, got 'int8'"):
+        octad.quantize_model(model, "int8")
+    with pytest.raises(ValueError, match=r"use Linear\.from_float"):
+        octad.quantize_model(model["first"], "fp8-block")
+    assert quantized_names(model) == []
+
+
+@torch.no_grad()
+def test_a_module_that_reads_its_layers_weights_still_works():
+    model = nn.TransformerEncoderLayer(144, 2, 272, batch_first=True).eval()
+    twin = copy.deepcopy(model)
+    for layer in (twin.linear1, twin.linear2):
+        layer.weight.copy_(reference.values(reference.quantize(layer.weight, BLOCKS)))
+    assert quantized_names(octad.quantize_model(model, "fp8-block")) == ["linear1", "linear2"]
+    x = torch.randn(2, 5, 144)
+    assert reference.relative_l2(model(x), twin(x).double()) <= 1e-4
