@@ -17,14 +17,27 @@ constexpr int kGreatestExponent = 100;
 
 float power_of_two(int exponent) { return float_from_bits(static_cast<uint32_t>(127 + exponent) << 23); }
 
+void put_even_columns_first(float* block) {
+  for (float* line = block; line != block + kBlockSize; line += kCacheLineBytes) {
+    float plain[kCacheLineBytes];
+    std::copy_n(line, kCacheLineBytes, plain);
+    for (int i = 0; i < kCacheLineBytes / 2; ++i) {
+      line[i] = plain[2 * i];
+      line[kCacheLineBytes / 2 + i] = plain[2 * i + 1];
+    }
+  }
+}
+
 }  // namespace
 
 size_t Activations::workspace_bytes(int64_t tokens, int64_t cols) {
   return tokens * (round_up(cols, kBlockSize) + 1) * sizeof(float);
 }
 
-Activations::Activations(const Kernels& kernels, const ScaledMatrix& a, int64_t first, int64_t tokens, void* workspace)
-    : tokens_(tokens),
+Activations::Activations(const Kernels& kernels, const ScaledMatrix& a, int64_t first, int64_t tokens,
+                         ColumnOrder order, void* workspace)
+    : order_(order),
+      tokens_(tokens),
       blocks_(ceil_div(a.values.cols, kBlockSize)),
       values_(static_cast<float*>(workspace)),
       factors_(values_ + offset(blocks_, 0)) {
@@ -53,6 +66,7 @@ void Activations::convert_token(const Kernels& kernels, const ScaledMatrix& a, i
     float* values = values_ + offset(index, token);
     kernels.convert(values, DType::kFloat32, values, DType::kFloat32, kBlockSize,
                     power_of_two(kDecoderExponent - excess));
+    if (order_ == ColumnOrder::kEvenThenOdd) put_even_columns_first(values);
   }
 }
 

@@ -9,6 +9,12 @@
 
 namespace octad::cpu {
 
+enum class ColumnOrder : uint8_t {
+  kPlain,
+  /// In each run of `kCacheLineBytes` columns the even ones come first, as they do when a line of codes is decoded.
+  kEvenThenOdd,
+};
+
 /// A run of tokens in the workspace, as float32 `[blocks of K, tokens, kBlockSize]` and padded with zeros. A tile of
 /// any height so finds its block in one piece.
 ///
@@ -19,9 +25,8 @@ class Activations {
   static size_t workspace_bytes(int64_t tokens, int64_t cols);
 
   /// Converts rows `first` to `first + tokens` of `a`.
-  Activations(const Kernels& kernels, const ScaledMatrix& a, int64_t first, int64_t tokens, void* workspace);
-
-  [[nodiscard]] int64_t tokens() const { return tokens_; }
+  Activations(const Kernels& kernels, const ScaledMatrix& a, int64_t first, int64_t tokens, ColumnOrder order,
+              void* workspace);
 
   [[nodiscard]] const float* block(int64_t index, int64_t token) const { return values_ + offset(index, token); }
 
@@ -33,6 +38,7 @@ class Activations {
 
   void convert_token(const Kernels& kernels, const ScaledMatrix& a, int64_t row, int64_t token);
 
+  ColumnOrder order_;
   int64_t tokens_;
   int64_t blocks_;
   float* values_;

@@ -18,6 +18,9 @@ constexpr int kCacheLineBytes = 64;
 /// Codes in one block of a panel.
 constexpr int kPanelBlockCodes = kPanelRows * kBlockSize;
 
+/// `Kernels::interleave` takes multiples of this many columns, up to a block.
+constexpr int kInterleaveCols = 32;
+
 /// The most panels and tokens that one call of a kernel multiplies.
 constexpr int kMaxTilePanels = 4;
 constexpr int kMaxTileTokens = 12;
@@ -51,6 +54,25 @@ struct TileKernel {
   int panels;
 };
 
+/// The rows, and the most tokens, of one call of a dot kernel.
+constexpr int kDotRows = 4;
+constexpr int kMaxDotTokens = 6;
+
+/// All of K for a few tokens times `kDotRows` rows that are not packed: `sums = activations @ weights.T`.
+struct DotTile {
+  /// `[blocks, tokens, kBlockSize]`, in `ColumnOrder::kEvenThenOdd`.
+  const float* activations;
+  const uint8_t* codes[kDotRows];
+  /// Each row's first scale, and the step to its next one.
+  const float* scales[kDotRows];
+  int64_t scale_stride;
+  /// `[tokens, kSumsStride]`.
+  float* sums;
+  /// Above 0.
+  int64_t cols;
+  int64_t prefetch_offset_bytes;
+};
+
 /// Those that take a `DType` take any count, and touch no memory past it.
 struct Kernels {
   /// `to = from * factor`. `from` may hold codes.
@@ -62,18 +84,21 @@ struct Kernels {
   /// The codes of `x` times each block's entry in `inverse_scales`.
   void (*encode)(const void* x, DType dtype, int64_t count, const float* inverse_scales, uint8_t* codes);
 
-  /// Puts `kPanelRows` rows of `cols` codes, a multiple of 16, in panel order. Says whether one of them is NaN.
-  bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, int64_t prefetch_offset_bytes, uint8_t* panel);
+  /// Puts `kPanelRows` rows of `cols` codes in panel order. Says whether one of them is NaN.
+  bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);
 
   /// By the number of tokens less one: kernels that decode `Tile::codes` in registers.
   TileKernel streaming[kMaxTileTokens];
   int streaming_tokens;
 
-  /// Fills `Tile::decoded` from `Tile::codes`.
-  TileKernel decode;
-  /// By the number of tokens less one: kernels that read `Tile::decoded`. They give the streaming kernels' bits.
-  TileKernel blocked[kMaxTileTokens];
+  /// Likewise, and all of one width. The first also fill `Tile::decoded`; the rest read that in place of the codes.
+  TileKernel blocked_first[kMaxTileTokens];
+  TileKernel blocked_rest[kMaxTileTokens];
   int blocked_tokens;
+
+  /// By the number of tokens less one. They say whether a code was NaN; the sums of its row are then wrong.
+  bool (*dot[kMaxDotTokens])(const DotTile& tile);
+  int dot_tokens;
 
   /// Floats in a vector.
   int lanes;

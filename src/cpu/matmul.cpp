@@ -46,8 +46,12 @@ class Worker {
     if (w_.packing == Packing::kCpuPanels && w_.values.cols != 0) {
       std::copy_n(packed_nan_rows(w_.values) + first_panel, panels_, nan_rows_);
     }
-    for (int64_t col = 0; col < w_.values.cols; col += kBlockSize) {
-      for (int panel = 0; panel < panels_; panel += plan_.tile_panels) multiply_tile(panel, col);
+    if (plan_.method == Method::kDot) {
+      dot_panel();
+    } else {
+      for (int64_t col = 0; col < w_.values.cols; col += kBlockSize) {
+        for (int panel = 0; panel < panels_; panel += plan_.tile_panels) multiply_tile(panel, col);
+      }
     }
     store_results();
   }
@@ -61,7 +65,7 @@ class Worker {
     tile.scales = scales_;
     tile.sums = sums_ + int64_t{panel} * kPanelRows;
     tile.depth = static_cast<int>(round_up(cols, cpu_panels::kColMultiple));
-    tile.prefetch_offset_bytes = packed_prefetch_offset(col);
+    tile.prefetch_offset_bytes = prefetch_offset(panel, col);
     for (int slot = 0; slot < plan_.tile_panels; ++slot) {
       // Past the last panel a tile repeats its first one. Those sums are never stored.
       const bool exists = panel + slot < panels_;
@@ -70,33 +74,62 @@ class Worker {
     }
     if (plan_.method == Method::kStreaming) return kernels_.streaming[tokens_ - 1].run(tile);
 
-    kernels_.decode.run(tile);
-    for (int left = tokens_; left > 0;) {
-      // The last two tiles share their tokens evenly: a short one has too few sums to keep the FMA units busy.
-      const int most = kernels_.blocked_tokens;
-      const int tokens = left <= most ? left : std::min(most, ceil_div(left, 2));
-      kernels_.blocked[tokens - 1].run(tile);
+    // Tiles share the tokens evenly: a short one has too few sums to keep the FMA units busy.
+    const int tiles = ceil_div(tokens_, kernels_.blocked_tokens);
+    const int height = tokens_ / tiles;
+    const int short_tiles = tiles - tokens_ % tiles;
+    for (int i = 0; i < tiles; ++i) {
+      const int tokens = i < short_tiles ? height : height + 1;
+      (i == 0 ? kernels_.blocked_first : kernels_.blocked_rest)[tokens - 1].run(tile);
       tile.activations += int64_t{tokens} * kBlockSize;
       tile.sums += int64_t{tokens} * kSumsStride;
-      left -= tokens;
     }
   }
 
-  // To the panel's next block, or from its last one to the first of the next task.
-  [[nodiscard]] int64_t packed_prefetch_offset(int64_t col) const {
-    if (w_.packing == Packing::kStrided) return 0;
-    if (col + kBlockSize < w_.values.cols) return kPanelBlockCodes;
-    return plan_.task_panels * cpu_panels::panel_bytes(w_.values.cols) - col * kPanelRows;
+  // Where the kernel prefetches, as it walks through a block of each panel.
+  [[nodiscard]] int64_t prefetch_offset(int panel, int64_t col) const {
+    const Matrix& codes = w_.values;
+    if (w_.packing == Packing::kCpuPanels) {
+      // The panel's next block, or after its last one the first of the next task.
+      if (col + kBlockSize < codes.cols) return kPanelBlockCodes;
+      return plan_.task_panels * cpu_panels::panel_bytes(codes.cols) - col * kPanelRows;
+    }
+    // As much of the next task's rows as this tile is of its own. They come in the order they lie in: memory is
+    // slow to give a little of each of many rows.
+    const int64_t done =
+        (col * plan_.task_panels + panel * std::min<int64_t>(kBlockSize, codes.cols - col)) * kPanelRows;
+    const int64_t row = (first_panel_ + plan_.task_panels) * kPanelRows + done / codes.cols;
+    if (codes.col_stride != 1 || row >= codes.rows) return 0;
+    return reinterpret_cast<intptr_t>(address(codes, row, done % codes.cols)) - reinterpret_cast<intptr_t>(gathered_);
   }
 
   const uint8_t* find_codes(int panel, int64_t col, int slot) {
-    const Matrix& codes = w_.values;
-    if (w_.packing == Packing::kCpuPanels) return packed_panel_block(codes, first_panel_ + panel, col);
-    const int64_t ahead =
-        col + kBlockSize < codes.cols ? kBlockSize : plan_.task_panels * codes.row_stride * kPanelRows - col;
-    const Matrix block = window(codes, (first_panel_ + panel) * kPanelRows, col, kPanelRows, kBlockSize);
-    nan_rows_[panel] |= gather_panel_block(&kernels_, block, ahead, gathered_[slot]);
+    if (w_.packing == Packing::kCpuPanels) return packed_panel_block(w_.values, first_panel_ + panel, col);
+    const Matrix block = window(w_.values, (first_panel_ + panel) * kPanelRows, col, kPanelRows, kBlockSize);
+    nan_rows_[panel] |= gather_panel_block(&kernels_, block, gathered_[slot]);
     return gathered_[slot];
+  }
+
+  void dot_panel() {
+    const Matrix& codes = w_.values;
+    const int64_t first_row = first_panel_ * kPanelRows;
+    DotTile tile{};
+    tile.activations = pass_.activations.block(0, 0);
+    tile.scale_stride = w_.scales.col_stride;
+    tile.cols = codes.cols;
+    tile.prefetch_offset_bytes = kDotRows * codes.row_stride;
+    bool saw_nan = false;
+    for (int done = 0; done < kPanelRows && first_row + done < codes.rows; done += kDotRows) {
+      for (int slot = 0; slot < kDotRows; ++slot) {
+        const int64_t row = std::min(first_row + done + slot, codes.rows - 1);
+        tile.codes[slot] = codes.at<uint8_t>(row, 0);
+        tile.scales[slot] = w_.scale_at(row, 0);
+      }
+      tile.sums = sums_ + done;
+      saw_nan |= kernels_.dot[tokens_ - 1](tile);
+    }
+    // Packing finds the rows that it was in.
+    for (int64_t col = 0; saw_nan && col < codes.cols; col += kBlockSize) find_codes(0, col, 0);
   }
 
   void load_scales(int panel, int64_t col, float* scales) const {
@@ -159,8 +192,8 @@ void run_pass(const Pass& pass) {
   });
 }
 
-Plan plan_for(const Kernels& kernels, const Product& product) {
-  return make_plan(kernels, product, threads_for(estimate_cycles(kernels, product)));
+Plan plan_for(const Kernels& kernels, const Product& product, const Context& context) {
+  return make_plan(kernels, product, threads_for(estimate_cycles(kernels, product)), context.batch_invariant);
 }
 
 }  // namespace
@@ -171,16 +204,18 @@ size_t matmul_workspace_bytes(Isa /*isa*/, const Product& product, const Context
 
 void matmul(Isa isa, const Product& product, const Context& context) {
   const Kernels& kernels = *kernels_of(isa);
-  const Plan plan = plan_for(kernels, product);
+  const Plan plan = plan_for(kernels, product, context);
+  const ColumnOrder order = plan.method == Method::kDot ? ColumnOrder::kEvenThenOdd : ColumnOrder::kPlain;
   for (int64_t first = 0; first < product.m(); first += plan.pass_tokens) {
     const Matrix out = window(product.out, first, 0, plan.pass_tokens, product.n());
-    run_pass({kernels, product, plan, Activations(kernels, product.a, first, out.rows, context.workspace), out});
+    const Activations activations(kernels, product.a, first, out.rows, order, context.workspace);
+    run_pass({kernels, product, plan, activations, out});
   }
 }
 
-std::string explain_matmul(Isa isa, const Product& product, const Context& /*context*/) {
+std::string explain_matmul(Isa isa, const Product& product, const Context& context) {
   const Kernels& kernels = *kernels_of(isa);
-  return std::string(name(isa)) + " " + describe(kernels, product, plan_for(kernels, product));
+  return std::string(name(isa)) + " " + describe(kernels, product, plan_for(kernels, product, context));
 }
 
 }  // namespace octad::cpu

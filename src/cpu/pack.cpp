@@ -30,7 +30,7 @@ void pack_weights(const ScaledMatrix& w, const ScaledMatrix& packed) {
     RowMask found = 0;
     for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
       found |= gather_panel_block(kernels, window(codes, panel * kPanelRows, col, kPanelRows, kBlockSize),
-                                  kPanelRows * codes.row_stride, packed_panel_block(packed.values, panel, col));
+                                  packed_panel_block(packed.values, panel, col));
     }
     nan_rows[panel] = found;
   });

@@ -10,8 +10,6 @@ namespace {
 
 using cpu_panels::offset_in_panel;
 
-constexpr int kInterleaveCols = 16;
-
 bool is_nan(uint8_t code) { return (code & kE4M3Nan) == kE4M3Nan; }
 
 RowMask find_nan_rows(const uint8_t* panel, int64_t bytes) {
@@ -48,12 +46,11 @@ void gather_columns(const Matrix codes, int64_t first_col, uint8_t* panel) {
 
 }  // namespace
 
-RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, int64_t prefetch_offset_bytes, uint8_t* panel) {
+RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, uint8_t* panel) {
   int done = 0;
   if (kernels != nullptr && codes.rows == kPanelRows && codes.col_stride == 1) {
     done = static_cast<int>(codes.cols) / kInterleaveCols * kInterleaveCols;
-    const bool has_nan =
-        kernels->interleave(codes.at<uint8_t>(0, 0), codes.row_stride, done, prefetch_offset_bytes, panel);
+    const bool has_nan = kernels->interleave(codes.at<uint8_t>(0, 0), codes.row_stride, done, panel);
     if (done == codes.cols && !has_nan) return 0;
   }
   gather_columns(codes, done, panel);

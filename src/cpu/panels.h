@@ -9,8 +9,8 @@
 namespace octad::cpu {
 
 /// Writes at most `kPanelRows` by `kBlockSize` codes in panel order, with the padding, and returns the rows that hold
-/// a NaN. `kernels` may be null. `prefetch_offset_bytes` leads from these codes to ones that are read later.
-RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, int64_t prefetch_offset_bytes, uint8_t* panel);
+/// a NaN. `kernels` may be null.
+RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, uint8_t* panel);
 
 void scatter_panel_block(const uint8_t* panel, const Matrix& codes);
 

@@ -32,14 +32,18 @@ double estimate_cycles(const Kernels& kernels, const Product& product) {
   return vectors * (static_cast<double>(tokens_per_pass(product)) + kDecodeCostFmas) / 2;
 }
 
-Plan make_plan(const Kernels& kernels, const Product& product, int threads) {
+Plan make_plan(const Kernels& kernels, const Product& product, int threads, bool batch_invariant) {
   const int tokens = static_cast<int>(tokens_per_pass(product));
+  const bool has_plain_rows = product.w.packing == Packing::kStrided && product.w.values.col_stride == 1;
+  if (has_plain_rows && tokens <= kernels.dot_tokens && product.k() != 0 && !batch_invariant) {
+    return {Method::kDot, threads, tokens, tokens, 1, 1};
+  }
   if (tokens <= kernels.streaming_tokens) {
     const int panels = kernels.streaming[tokens - 1].panels;
     return {Method::kStreaming, threads, tokens, tokens, panels, panels};
   }
 
-  Plan plan{Method::kBlocked, threads, tokens, tokens, kMaxTilePanels, kernels.decode.panels};
+  Plan plan{Method::kBlocked, threads, tokens, tokens, kMaxTilePanels, kernels.blocked_first[0].panels};
   const auto has_too_few_tasks = [&] {
     const int64_t across = ceil_div(ceil_div(product.n(), kPanelRows), plan.task_panels);
     return threads > 1 && across * ceil_div(tokens, plan.task_tokens) < threads * kTasksPerThread;
@@ -52,14 +56,20 @@ Plan make_plan(const Kernels& kernels, const Product& product, int threads) {
 }
 
 std::string describe(const Kernels& kernels, const Product& product, const Plan& plan) {
-  const bool streams = plan.method == Method::kStreaming;
+  std::string text = plan.method == Method::kBlocked ? "blocked" : "streaming";
+  text += ": tasks of " + count_of(plan.task_tokens, "token") + " by " +
+          count_of(plan.task_panels * kPanelRows, "row") + " on " + count_of(plan.threads, "thread") + "; ";
   const std::string limit = count_of(kernels.streaming_tokens, "token");
-  return std::string(streams ? "streaming" : "blocked") + ": tasks of " + count_of(plan.task_tokens, "token") + " by " +
-         count_of(int64_t{plan.task_panels} * kPanelRows, "row") + " on " + count_of(plan.threads, "thread") + "; " +
-         (streams ? "the sums of up to " + limit + " fit in registers, so weights are decoded there as they arrive"
-                  : "the sums of more than " + limit + " do not fit in registers, so weights are decoded into L1") +
-         (product.w.packing == Packing::kStrided ? "; the weights are not packed, and are reordered on the way" : "") +
-         (product.quantize_a ? "; activations stay unquantized, since a CPU has no FP8 arithmetic" : "");
+  switch (plan.method) {
+    case Method::kStreaming: text += "the sums of up to " + limit + " fit in registers"; break;
+    case Method::kBlocked: text += "more than " + limit + " share each decoded tile of weights through L1"; break;
+    case Method::kDot: text += "up to " + count_of(kernels.dot_tokens, "token") + " take dot products with the rows";
+  }
+  if (product.w.packing == Packing::kStrided) {
+    text += plan.method == Method::kDot ? ", which are not packed" : "; the weights are packed on the way";
+  }
+  if (product.quantize_a) text += "; activations stay unquantized, since a CPU has no FP8 arithmetic";
+  return text;
 }
 
 }  // namespace octad::cpu

@@ -14,10 +14,12 @@ namespace octad::cpu {
 constexpr int kMaxTaskTokens = 264;
 
 enum class Method : uint8_t {
-  /// Decodes weights in registers, once for all tokens.
+  /// Decodes weights as they arrive, with the sums of all tokens in registers.
   kStreaming,
-  /// Decodes a tile of weights into L1, and runs tile after tile of tokens over it.
+  /// Keeps the decoded weights in L1, and runs tile after tile of tokens over them.
   kBlocked,
+  /// Streams too, but reads rows that are not packed as they lie. It alone sums in another order.
+  kDot,
 };
 
 /// Tokens go in passes, each of which converts its activations and then shares out tasks. A task is a rectangle of
@@ -38,7 +40,7 @@ int64_t tokens_per_pass(const Product& product);
 /// About how long the product takes one core.
 double estimate_cycles(const Kernels& kernels, const Product& product);
 
-Plan make_plan(const Kernels& kernels, const Product& product, int threads);
+Plan make_plan(const Kernels& kernels, const Product& product, int threads, bool batch_invariant);
 
 /// The method's name, then after a colon the plan and the reason for it.
 std::string describe(const Kernels& kernels, const Product& product, const Plan& plan);

@@ -7,9 +7,10 @@ namespace {
 
 // A panel is two vectors wide. Two FMA units with a latency of four cycles need at least eight sums in flight.
 struct Tiling {
-  static constexpr int kStreamingPanels[] = {4, 2, 1, 1, 1};
+  static constexpr int kStreamingPanels[] = {4, 2, 2, 1, 1, 1};
   static constexpr int kBlockedPanels = 1;
   static constexpr int kBlockedTokens = 6;
+  static constexpr int kDotTokens = 3;
 };
 
 }  // namespace

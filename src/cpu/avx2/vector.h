@@ -14,11 +14,24 @@ struct Vector {
   static constexpr int kLanes = 8;
   using Floats = float __attribute__((vector_size(32)));
   using Bits = uint32_t __attribute__((vector_size(32)));
+  using Bytes = uint8_t __attribute__((vector_size(32)));
 
   static OCTAD_INLINE Floats broadcast(float value) { return _mm256_set1_ps(value); }
   static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static OCTAD_INLINE Bits max(Bits a, Bits b) { return bits(_mm256_max_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Bytes max(Bytes a, Bytes b) { return a > b ? a : b; }
   static OCTAD_INLINE Bits min(Bits a, Bits b) { return bits(_mm256_min_epu32(raw(a), raw(b))); }
+
+  /// `sum += a * b`, in place and in the order written. With the intrinsic, GCC spills from a tile of ten sums on.
+  static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+
+  static OCTAD_INLINE float reduce_add(Floats a) {
+    __m128 rest = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    rest = _mm_add_ps(rest, _mm_movehl_ps(rest, rest));
+    return _mm_cvtss_f32(_mm_add_ss(rest, _mm_movehdup_ps(rest)));
+  }
 
   static OCTAD_INLINE uint32_t reduce_max(Bits a) {
     __m128i rest = _mm_max_epu32(_mm256_castsi256_si128(raw(a)), _mm256_extracti128_si256(raw(a), 1));
@@ -51,14 +64,13 @@ struct Vector {
     _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_permutevar8x32_epi32(bytes, order));
   }
 
-  /// Sees `4 * kLanes` codes as pairs, and decodes member `parity` of each pair in half `half` of them. See
-  /// `E4M3Decoder` for the method and what it gives.
-  static OCTAD_INLINE Floats decode_e4m3(const uint8_t* codes, int parity, int half) {
+  /// Splits `4 * kLanes` codes into the even and the odd ones, each as the float16 that `stage_e4m3` describes.
+  static OCTAD_INLINE void e4m3_to_float16(const uint8_t* codes, void* even, void* odd) {
     const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes));
-    const __m256i shifted =
-        parity == 0 ? _mm256_maddubs_epi16(_mm256_set1_epi16(128), pairs) : _mm256_srai_epi16(pairs, 1);
-    const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(static_cast<int16_t>(0xbf80)));
-    return _mm256_cvtph_ps(half == 0 ? _mm256_castsi256_si128(halves) : _mm256_extracti128_si256(halves, 1));
+    const __m256i mask = _mm256_set1_epi16(static_cast<int16_t>(0xbf80));
+    const __m256i low_times_128 = _mm256_maddubs_epi16(_mm256_set1_epi16(128), pairs);
+    _mm256_storeu_si256(static_cast<__m256i*>(even), _mm256_and_si256(low_times_128, mask));
+    _mm256_storeu_si256(static_cast<__m256i*>(odd), _mm256_and_si256(_mm256_srai_epi16(pairs, 1), mask));
   }
 
  private:

@@ -13,11 +13,23 @@ struct Vector {
   static constexpr int kLanes = 16;
   using Floats = float __attribute__((vector_size(64)));
   using Bits = uint32_t __attribute__((vector_size(64)));
+  using Bytes = uint8_t __attribute__((vector_size(64)));
 
   static OCTAD_INLINE Floats broadcast(float value) { return _mm512_set1_ps(value); }
   static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static OCTAD_INLINE Bits max(Bits a, Bits b) { return bits(_mm512_max_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Bytes max(Bytes a, Bytes b) { return a > b ? a : b; }
   static OCTAD_INLINE Bits min(Bits a, Bits b) { return bits(_mm512_min_epu32(raw(a), raw(b))); }
+
+  static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#ifdef __AVX512F__
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else  // The tests' software model has no such registers.
+    sum = fma(a, b, sum);
+#endif
+  }
+
+  static OCTAD_INLINE float reduce_add(Floats a) { return _mm512_reduce_add_ps(a); }
   static OCTAD_INLINE uint32_t reduce_max(Bits a) { return _mm512_reduce_max_epu32(raw(a)); }
 
   static OCTAD_INLINE Floats load(const float* from) { return _mm512_loadu_ps(from); }
@@ -45,12 +57,12 @@ struct Vector {
     _mm512_storeu_si512(to, _mm512_permutexvar_epi32(raw(order), bytes));
   }
 
-  static OCTAD_INLINE Floats decode_e4m3(const uint8_t* codes, int parity, int half) {
+  static OCTAD_INLINE void e4m3_to_float16(const uint8_t* codes, void* even, void* odd) {
     const __m512i pairs = _mm512_loadu_si512(codes);
-    const __m512i shifted =
-        parity == 0 ? _mm512_maddubs_epi16(_mm512_set1_epi16(128), pairs) : _mm512_srai_epi16(pairs, 1);
-    const __m512i halves = _mm512_and_si512(shifted, _mm512_set1_epi16(static_cast<int16_t>(0xbf80)));
-    return _mm512_cvtph_ps(half == 0 ? _mm512_castsi512_si256(halves) : _mm512_extracti64x4_epi64(halves, 1));
+    const __m512i mask = _mm512_set1_epi16(static_cast<int16_t>(0xbf80));
+    const __m512i low_times_128 = _mm512_maddubs_epi16(_mm512_set1_epi16(128), pairs);
+    _mm512_storeu_si512(even, _mm512_and_si512(low_times_128, mask));
+    _mm512_storeu_si512(odd, _mm512_and_si512(_mm512_srai_epi16(pairs, 1), mask));
   }
 
  private:

@@ -24,6 +24,19 @@ OCTAD_INLINE void prefetch(const void* base, int64_t offset_bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kLevel));
 }
 
+/// Makes the compiler store the object here and load it afterwards, where it might have used registers.
+template <class T>
+OCTAD_INLINE void keep_in_memory(T& object) {
+  asm("" : "+m"(object));
+}
+
+template <class T>
+OCTAD_INLINE void exchange(T*& a, T*& b) {
+  T* was_a = a;
+  a = b;
+  b = was_a;
+}
+
 template <class V>
 OCTAD_INLINE typename V::Bits as_bits(typename V::Floats a) {
   return reinterpret_cast<typename V::Bits>(a);

@@ -12,7 +12,7 @@ namespace octad::cpu::kernels {
 
 /// Adds one column's outer product. The shorter side waits in registers while the longer one passes through.
 template <class V, class Decoder, int kTokens>
-OCTAD_INLINE void add_column(const Tile& tile, int64_t k, int step,
+OCTAD_INLINE void add_column(const Tile& tile, const Decoder& decoder, int64_t k, int step,
                              typename V::Floats (&sums)[kTokens][Decoder::kVectors]) {
   constexpr int kVectors = Decoder::kVectors;
   const float* column = tile.activations + k + step;
@@ -22,19 +22,19 @@ OCTAD_INLINE void add_column(const Tile& tile, int64_t k, int step,
     for (int64_t t = 0; t < kTokens; ++t) activations[t] = V::broadcast(column[t * kBlockSize]);
     OCTAD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const auto weights = Decoder::load(tile, k, step, v);
+      const auto weights = decoder.load(k, step, v);
       OCTAD_UNROLL
-      for (int t = 0; t < kTokens; ++t) sums[t][v] = V::fma(activations[t], weights, sums[t][v]);
+      for (int t = 0; t < kTokens; ++t) V::accumulate(sums[t][v], activations[t], weights);
     }
   } else {
     typename V::Floats weights[kVectors];
     OCTAD_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = Decoder::load(tile, k, step, v);
+    for (int v = 0; v < kVectors; ++v) weights[v] = decoder.load(k, step, v);
     OCTAD_UNROLL
     for (int64_t t = 0; t < kTokens; ++t) {
       const auto activation = V::broadcast(column[t * kBlockSize]);
       OCTAD_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[t][v] = V::fma(activation, weights[v], sums[t][v]);
+      for (int v = 0; v < kVectors; ++v) V::accumulate(sums[t][v], activation, weights[v]);
     }
   }
 }
@@ -42,11 +42,13 @@ OCTAD_INLINE void add_column(const Tile& tile, int64_t k, int step,
 template <class V, class Decoder, int kTokens>
 void multiply(const Tile& shared_tile) {
   const Tile tile = shared_tile;  // A vector store may alias anything, and would make the compiler read it again.
+  typename Decoder::Scratch scratch;
+  Decoder decoder(tile, scratch);
   typename V::Floats sums[kTokens][Decoder::kVectors] = {};
   for (int64_t k = 0; k < tile.depth; k += kSteps) {
-    Decoder::prefetch_ahead(tile, k, kTokens);
+    decoder.advance(k);
     OCTAD_UNROLL
-    for (int step = 0; step < kSteps; ++step) add_column<V, Decoder, kTokens>(tile, k, step, sums);
+    for (int step = 0; step < kSteps; ++step) add_column<V, Decoder, kTokens>(tile, decoder, k, step, sums);
   }
   OCTAD_UNROLL
   for (int64_t v = 0; v < Decoder::kVectors; ++v) {
@@ -55,26 +57,6 @@ void multiply(const Tile& shared_tile) {
     for (int64_t t = 0; t < kTokens; ++t) {
       float* running = tile.sums + t * kSumsStride + v * V::kLanes;
       V::store(running, V::fma(sums[t][v], scales, V::load(running)));
-    }
-  }
-}
-
-/// Writes what `Decoder` supplies to where `Decoded` reads it.
-template <class V, class Decoder, class Decoded>
-void decode(const Tile& shared_tile) {
-  const Tile tile = shared_tile;
-  for (int64_t k = 0; k < tile.depth; k += kSteps) {
-    Decoder::prefetch_ahead(tile, k, 0);
-    typename V::Floats weights[kSteps][Decoder::kVectors];
-    OCTAD_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      OCTAD_UNROLL
-      for (int v = 0; v < Decoder::kVectors; ++v) weights[step][v] = Decoder::load(tile, k, step, v);
-    }
-    OCTAD_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      OCTAD_UNROLL
-      for (int v = 0; v < Decoder::kVectors; ++v) V::store(Decoded::address(tile, k, step, v), weights[step][v]);
     }
   }
 }

@@ -4,18 +4,21 @@
 #include <iterator>
 #include <utility>
 
+#include "cpu/kernels/dot.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/rows.h"
 
 namespace octad::cpu::kernels {
 
-template <class V, template <class, int> class Decoder, int kPanels, int kTokens>
+template <class V, class Decoder, int kTokens>
 consteval TileKernel tile_kernel() {
+  constexpr int kPanels = Decoder::kVectors * V::kLanes / kPanelRows;
   static_assert(kMaxTilePanels % kPanels == 0 && kTokens <= kMaxTileTokens);
-  return {multiply<V, Decoder<V, kPanels>, kTokens>, kPanels};
+  return {multiply<V, Decoder, kTokens>, kPanels};
 }
 
-/// `Tiling` has the panels of the streaming kernel for 1, 2, ... tokens, and the shape of the largest blocked one.
+/// `Tiling` has the panels of the streaming kernel for 1, 2, ... tokens, the shape of the largest blocked one, and
+/// the most tokens of a dot kernel.
 template <class V, class Tiling>
 consteval Kernels make_table(decltype(Kernels::interleave) interleave) {
   constexpr int kPanels = Tiling::kBlockedPanels;
@@ -27,17 +30,22 @@ consteval Kernels make_table(decltype(Kernels::interleave) interleave) {
   table.encode = encode<V>;
   table.interleave = interleave;
   table.streaming_tokens = kStreamingTokens;
-  table.decode = {decode<V, E4M3Decoder<V, kPanels>, DecodedWeights<V, kPanels>>, kPanels};
   table.blocked_tokens = Tiling::kBlockedTokens;
+  table.dot_tokens = Tiling::kDotTokens;
   table.lanes = V::kLanes;
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    ((table.streaming[kIndex] = tile_kernel<V, E4M3Decoder, Tiling::kStreamingPanels[kIndex], kIndex + 1>()), ...);
+    ((table.streaming[kIndex] = tile_kernel<V, E4M3Decoder<V, Tiling::kStreamingPanels[kIndex]>, kIndex + 1>()), ...);
   }
   (std::make_integer_sequence<int, kStreamingTokens>{});
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    ((table.blocked[kIndex] = tile_kernel<V, DecodedWeights, kPanels, kIndex + 1>()), ...);
+    ((table.blocked_first[kIndex] = tile_kernel<V, Keeping<V, E4M3Decoder<V, kPanels>>, kIndex + 1>()), ...);
+    ((table.blocked_rest[kIndex] = tile_kernel<V, Kept<V, kPanels, kIndex + 1>, kIndex + 1>()), ...);
   }
   (std::make_integer_sequence<int, Tiling::kBlockedTokens>{});
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    ((table.dot[kIndex] = dot<V, E4M3RowDecoder<V>, kIndex + 1>), ...);
+  }
+  (std::make_integer_sequence<int, Tiling::kDotTokens>{});
   return table;
 }
 

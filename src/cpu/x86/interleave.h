@@ -33,23 +33,25 @@ OCTAD_INLINE void transpose_words(__m256i (&a)[8]) {
 
 /// `V` only gives each instruction set an instance of its own.
 template <class V>
-bool interleave(const uint8_t* rows, int64_t row_stride, int cols, int64_t prefetch_offset_bytes, uint8_t* panel) {
-  static_assert(kPanelRows == 16);
+bool interleave(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel) {
+  static_assert(kPanelRows == 16 && kInterleaveCols == sizeof(__m256i));
+  // Rows a multiple of 4 KiB apart compete for one set of L1, so each cache line is read only once, into this copy.
+  __m256i copy[kPanelRows][kBlockSize / sizeof(__m256i)];
   __m256i largest = _mm256_setzero_si256();
-  for (int64_t col = 0; col < cols; col += 16) {
-    // A block of a panel is 32 cache lines, and has eight rounds to ask for them.
+  for (int row = 0; row < kPanelRows; ++row) {
     OCTAD_UNROLL
-    for (int line = 0; line < 4; ++line) {
-      kernels::prefetch<kernels::CacheLevel::kL2>(
-          rows, prefetch_offset_bytes + (col / 8 + line / 2) * row_stride + line % 2 * kCacheLineBytes);
+    for (int i = 0; i < kBlockSize / kInterleaveCols; ++i) {
+      if (i * kInterleaveCols >= cols) break;
+      copy[row][i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows + row * row_stride) + i);
+      largest = _mm256_max_epu8(largest, _mm256_add_epi8(copy[row][i], copy[row][i]));  // Doubling drops the sign.
     }
+  }
+  for (int col = 0; col < cols; col += 16) {
     __m256i words[8];
     OCTAD_UNROLL
     for (int row = 0; row < 8; ++row) {
-      const uint8_t* from = rows + row * row_stride + col;
-      words[row] = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(from + 8 * row_stride),
-                                       reinterpret_cast<const __m128i*>(from));
-      largest = _mm256_max_epu8(largest, _mm256_add_epi8(words[row], words[row]));  // Doubling drops the sign.
+      words[row] = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(copy[row + 8]) + col / 16,
+                                       reinterpret_cast<const __m128i*>(copy[row]) + col / 16);
     }
     transpose_words(words);
     OCTAD_UNROLL
