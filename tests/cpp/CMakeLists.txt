@@ -1,18 +1,54 @@
 find_package(GTest REQUIRED)
+include(GoogleTest)
 
-# Tests that run on every instruction set, with what they need.
+# Tests that run on every instruction set, with what all tests need.
 add_library(octad_kernel_tests OBJECT
+  cpu/matmul_determinism_test.cpp
+  cpu/matmul_numbers_test.cpp
   cpu/matmul_shapes_test.cpp
+  cpu/pack_test.cpp
   cpu/quantize_test.cpp
   support/buffer.cpp
   support/product.cpp)
 target_include_directories(octad_kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(octad_kernel_tests PUBLIC octad GTest::gtest_main $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+# Assertions expand to much code, which takes longer to optimize fully than to run.
+target_compile_options(octad_kernel_tests PUBLIC $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:Release>>:-O1>)
 
-add_executable(octad_tests)
+add_executable(octad_tests
+  cpu/isa_test.cpp
+  cpu/parallel_test.cpp
+  cpu/plan_test.cpp
+  formats/format_test.cpp
+  formats/minifloat_test.cpp
+  formats/tensor_view_test.cpp
+  ops/matmul_test.cpp
+  ops/packed_weights_test.cpp
+  ops/quantize_test.cpp)
 target_link_libraries(octad_tests PRIVATE octad_kernel_tests)
 
-include(GoogleTest)
-gtest_discover_tests(octad_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+# Some tests start more threads than there are cores, where a waiting thread should sleep rather than spin.
+set(discovery DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+gtest_discover_tests(octad_tests ${discovery})
+
+if(OCTAD_AVX512_FLAGS)
+  add_test(NAME Isa.KernelsShareNoCode
+    COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:octad>
+            -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/own_symbols.cmake)
+
+  # The same tests once more, on a software model of AVX-512, for machines that lack it.
+  find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)
+  if(SIMDE_INCLUDE_DIR)
+    add_executable(octad_avx512_model_tests cpu/avx512_model/kernels.cpp cpu/avx512_model/processor.cpp)
+    target_include_directories(octad_avx512_model_tests SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
+    target_link_libraries(octad_avx512_model_tests PRIVATE octad_kernel_tests)
+    set_source_files_properties(cpu/avx512_model/kernels.cpp
+      PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX2_FLAGS};-Wno-psabi")
+    gtest_discover_tests(octad_avx512_model_tests TEST_PREFIX Model. TEST_FILTER */avx512 ${discovery})
+  else()
+    add_test(NAME Model.Avx512 COMMAND ${CMAKE_COMMAND} -E echo "skipped: SIMDe (libsimde-dev) is not installed")
+    set_tests_properties(Model.Avx512 PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+  endif()
+endif()
 
 include(cuda/tests.cmake OPTIONAL)

@@ -11,8 +11,6 @@ namespace {
 
 OCTAD_TEST_EVERY_ISA(MatmulShapes);
 
-constexpr int kBlockRows[] = {1, kBlockSize};
-
 void expect_solved_packed_and_strided(int64_t m, int64_t n, int64_t k) {
   Random random(m * 31 + n * 7 + k);
   Problem problem{.a = random.floats(DType::kFloat32, m, k),

@@ -14,7 +14,6 @@ namespace {
 OCTAD_TEST_EVERY_ISA(Quantize);
 OCTAD_TEST_EVERY_ISA(Dequantize);
 
-constexpr int kBlockRows[] = {1, kBlockSize};
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 

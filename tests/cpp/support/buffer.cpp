@@ -69,7 +69,7 @@ std::vector<uint32_t> Tensor::bits() const {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t col = 0; col < cols; ++col) {
       const int64_t offset = (row * row_stride + col * col_stride) * element_bytes();
-      memcpy(&result[row * cols + col], buffer.data() + offset, element_bytes());
+      memcpy(&result[row * cols + col], static_cast<char*>(data) + offset, element_bytes());
     }
   }
   return result;

@@ -53,6 +53,7 @@ enum class Layout : uint8_t {
 
 constexpr Layout kLayouts[] = {Layout::kContiguous, Layout::kAtPageStart, Layout::kPaddedRows, Layout::kTransposed,
                                Layout::kSpacedColumns};
+constexpr int kBlockRows[] = {1, kBlockSize};
 constexpr DType kFloatDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 std::string name(Layout layout);

@@ -19,6 +19,7 @@ struct Call {
     args.w = problem.w.view();
     if (problem.packs) args.w = packed.emplace(problem.w).weights;
     if (problem.bias) args.bias = problem.bias->vector_view();
+    args.activations = problem.activations;
     args.out = out.view();
     context.batch_invariant = problem.batch_invariant;
   }

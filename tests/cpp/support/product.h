@@ -18,6 +18,7 @@ struct Problem {
   std::optional<Tensor> bias{};
   DType out_dtype = DType::kFloat32;
   Layout out_layout = Layout::kContiguous;
+  std::optional<Format> activations{};
   bool batch_invariant = false;
 
   /// Runs `matmul` with exactly the workspace that it asks for.

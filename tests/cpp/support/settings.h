@@ -10,6 +10,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#ifdef __x86_64__
+#include <pmmintrin.h>
+#endif
 
 #include "cpu/isa.h"
 
@@ -50,6 +53,24 @@ class ScopedThreads {
 #endif
 };
 
+#ifdef __x86_64__
+/// Makes this thread treat subnormal floats as zero, as `torch.set_flush_denormal` does.
+class ScopedFlushToZero {
+ public:
+  ScopedFlushToZero() { _mm_setcsr(old_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~ScopedFlushToZero() { _mm_setcsr(old_); }
+  ScopedFlushToZero(const ScopedFlushToZero&) = delete;
+  ScopedFlushToZero& operator=(const ScopedFlushToZero&) = delete;
+
+ private:
+  unsigned old_ = _mm_getcsr();
+};
+#endif
+
+inline std::string name_of_isa(const testing::TestParamInfo<cpu::Isa>& test) {
+  return std::string(cpu::name(test.param));
+}
+
 /// Runs a test once for each instruction set, and skips those that this processor lacks.
 class EveryIsa : public testing::TestWithParam<cpu::Isa> {
  protected:
@@ -63,9 +84,8 @@ class EveryIsa : public testing::TestWithParam<cpu::Isa> {
   ScopedIsa isa_{isa_name().c_str()};
 };
 
-#define OCTAD_TEST_EVERY_ISA(Suite)                                                                         \
-  using Suite = EveryIsa;                                                                                   \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512), \
-                           [](const auto& test) { return std::string(cpu::name(test.param)); })
+#define OCTAD_TEST_EVERY_ISA(Suite) \
+  using Suite = EveryIsa;           \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512), name_of_isa)
 
 }  // namespace octad::test
