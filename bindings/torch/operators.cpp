@@ -20,10 +20,6 @@ using OptionalTensor = std::optional<Tensor>;
 
 Context context_on(Device device) { return {.stream = current_stream(device)}; }
 
-QuantizedView quantized_view(const Argument& argument, const Tensor& codes, const Tensor& scales, int64_t format) {
-  return {view_of(argument.codes(), codes), view_of(argument.scales(), scales), format_of(format)};
-}
-
 PackedWeights packed_view(const Argument& argument, const Tensor& buffer, int64_t rows, int64_t cols, int64_t format) {
   const PackedWeights weights{buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)};
   const auto bytes = static_cast<int64_t>(packed_bytes(weights));
@@ -42,6 +38,11 @@ struct QuantizedOperand {
   [[nodiscard]] QuantizedView view() const { return {codes.view, scales.view, format}; }
 };
 
+QuantizedOperand readable_quantized(const Argument& argument, const Tensor& codes, const Tensor& scales,
+                                    int64_t format) {
+  return {readable(argument.codes(), codes), readable(argument.scales(), scales), format_of(format)};
+}
+
 QuantizedOperand allocate_quantized(Shape shape, const Format& format, Device device) {
   std::vector<int64_t> blocks(shape.begin(), shape.end());
   blocks.back() = format.col_blocks(blocks.back());
@@ -57,7 +58,11 @@ Operand allocate_product(const Tensor& a, int64_t n, DType dtype, Device device)
 }
 
 void run_product(MatmulArgs& args, const OptionalTensor& bias, Device device, bool batch_invariant) {
-  if (bias) args.bias = view_of({"matmul", "bias"}, *bias);
+  std::optional<Operand> addend;
+  if (bias) {
+    addend = readable({"matmul", "bias"}, *bias);
+    args.bias = addend->view;
+  }
   Context context = context_on(device);
   context.batch_invariant = batch_invariant;
   context.workspace_bytes = matmul_workspace_bytes(args, context);
@@ -71,15 +76,14 @@ void run_product(MatmulArgs& args, const OptionalTensor& bias, Device device, bo
 }
 
 std::tuple<Tensor, Tensor> quantize(const Tensor& x, int64_t format) {
-  const Operand floats = evenly_spaced({"quantize", "x"}, x);
+  const Operand floats = readable({"quantize", "x"}, x);
   const QuantizedOperand q = allocate_quantized(shape_of(x), format_of(format), floats.view.device);
   octad::quantize(floats.view, q.view(), context_on(floats.view.device));
   return {q.codes.tensor, q.scales.tensor};
 }
 
 Tensor dequantize(const Tensor& codes, const Tensor& scales, int64_t format, ScalarType dtype) {
-  constexpr Argument kQ{"dequantize", "q"};
-  const QuantizedOperand q{evenly_spaced(kQ.codes(), codes), evenly_spaced(kQ.scales(), scales), format_of(format)};
+  const QuantizedOperand q = readable_quantized({"dequantize", "q"}, codes, scales, format);
   const Operand out = allocate(shape_of(codes), dtype_of({"dequantize", "dtype"}, dtype), q.codes.view.device);
   octad::dequantize(q.view(), out.view, context_on(out.view.device));
   return out.tensor;
@@ -89,15 +93,15 @@ void matmul_out(const Tensor& a, const OptionalTensor& a_scales, int64_t a_forma
                 const Tensor& w_scales, int64_t w_format, const OptionalTensor& bias, bool batch_invariant,
                 const Tensor& out) {
   constexpr Argument kA{"matmul", "a"};
-  const QuantizedView weights = quantized_view({"matmul", "w"}, w, w_scales, w_format);
-  const Operand values = evenly_spaced(kA, a);
-  MatmulArgs args{.a = values.view, .w = weights, .out = view_of({"matmul", "out"}, out)};
+  const QuantizedOperand weights = readable_quantized({"matmul", "w"}, w, w_scales, w_format);
+  const Operand values = readable(kA, a);
+  MatmulArgs args{.a = values.view, .w = weights.view(), .out = view_of({"matmul", "out"}, out)};
   std::optional<Operand> scales;
   if (a_scales) {
-    scales = evenly_spaced(kA.scales(), *a_scales);
+    scales = readable(kA.scales(), *a_scales);
     args.a = QuantizedView{values.view, scales->view, format_of(a_format)};
   }
-  run_product(args, bias, weights.codes.device, batch_invariant);
+  run_product(args, bias, weights.codes.view.device, batch_invariant);
 }
 
 Tensor matmul(const Tensor& a, const OptionalTensor& a_scales, int64_t a_format, const Tensor& w,
@@ -115,7 +119,7 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
               int64_t format, int64_t activations, bool batch_invariant) {
   constexpr Argument kX{"Linear", "x"};
   const PackedWeights weights = packed_view({"Linear", "weight"}, packed, rows, cols, format);
-  const Operand floats = evenly_spaced(kX, x);
+  const Operand floats = readable(kX, x);
   // The core refuses these too, but under the names of `matmul`.
   ops::check_device(kX, floats.view.device, weights.device);
   if (shape_of(x).back() != cols) kX.refuse("shape [..., " + std::to_string(cols) + "]", ops::describe(shape_of(x)));
@@ -128,7 +132,7 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
 
 void pack(const Tensor& codes, const Tensor& scales, int64_t format, int64_t rows, int64_t cols, const Tensor& packed) {
   const PackedWeights out = packed_view({"pack", "packed"}, packed, rows, cols, format);
-  pack_weights(quantized_view({"pack", "w"}, codes, scales, format), out, context_on(out.device));
+  pack_weights(readable_quantized({"pack", "w"}, codes, scales, format).view(), out, context_on(out.device));
 }
 
 std::tuple<Tensor, Tensor> unpack(const Tensor& packed, int64_t format, int64_t rows, int64_t cols) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "formats/portable.h"
 #include "octad/error.h"
 
 namespace octad::binding {
@@ -74,10 +75,10 @@ TensorView view_of(const Argument& argument, const Tensor& tensor) {
   return view;
 }
 
-Operand evenly_spaced(const Argument& argument, const Tensor& tensor) {
+Operand readable(const Argument& argument, const Tensor& tensor) {
   if (fits_a_view(tensor)) {
     const TensorView view = view_of(argument, tensor);
-    if (view.row_stride()) return {tensor, view};
+    if (view.row_stride() && is_aligned(view.data, size_bytes(view.dtype))) return {tensor, view};
   }
   Operand copy = allocate(shape_of(tensor), dtype_of(argument, tensor.scalar_type()), device_of(argument, tensor));
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.tensor.get(), tensor.get(), /*non_blocking=*/0));

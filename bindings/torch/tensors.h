@@ -29,8 +29,9 @@ DType dtype_of(const Argument& argument, ScalarType type);
 /// The tensor as it lies. Dimensions beyond the most that a view has are folded into its first.
 TensorView view_of(const Argument& argument, const Tensor& tensor);
 
-/// The tensor itself if its rows are evenly spaced, else a contiguous copy.
-Operand evenly_spaced(const Argument& argument, const Tensor& tensor);
+/// An input as the core can read it: the tensor itself, or a contiguous copy if its rows are not evenly spaced or its
+/// elements are misaligned, as those mapped from some safetensors files are.
+Operand readable(const Argument& argument, const Tensor& tensor);
 
 /// A contiguous tensor, not initialized.
 Operand allocate(Shape shape, DType dtype, Device device);

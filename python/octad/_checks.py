@@ -19,7 +19,7 @@ def check_type(operation: str, argument: str, value: object, kind: type, expecte
 
 
 def check_int(operation: str, argument: str, value: object, lowest: int, highest: int) -> None:
-    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool) or not lowest <= value <= highest:
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool) or not lowest <= value <= highest:
         refuse(operation, argument, f"an integer from {lowest} to {highest}", repr(value))
 
 

@@ -49,7 +49,7 @@ class Format:
 
 
 def as_format(operation: str, argument: str, value: object) -> Format:
-    if not isinstance(value, Format | str):
+    if not isinstance(value, (Format, str)):  # A tuple, since torch 2.9 cannot trace a union.
         refuse(operation, argument, "a format such as 'e4m3:1x128'", type(value).__name__)
     return Format(value)
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -73,10 +73,10 @@ def _read_float_model(source: str) -> "PreTrainedModel":
         if declared := getattr(part, "quantization_config", None):
             refuse("load", "path_or_hub_id", expected, f"{source}, with quant_method {declared.get('quant_method')!r}")
 
-    model: PreTrainedModel
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded = AutoModelForCausalLM.from_pretrained(
         source, config=config, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
+    model, report = cast("tuple[PreTrainedModel, dict[str, set[str]]]", loaded)
     # transformers only warns of these, and goes on with codes that lack their scales, or with random weights.
     if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
         refuse("load", "path_or_hub_id", expected, f"{source}, with {scales[0]}")

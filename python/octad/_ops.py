@@ -46,6 +46,10 @@ _library = torch.library.Library("octad", "IMPL")
 _library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
 
 
+def _fake(function: Callable[..., object]) -> None:
+    torch.library.register_fake(f"octad::{function.__name__.removeprefix('_')}", function, lib=_library)
+
+
 def _empty_quantized(like: Tensor, shape: list[int], format: int) -> tuple[Tensor, Tensor]:
     scales = like.new_empty(scales_shape(shape, _native.block_of(format)), dtype=torch.float32)
     return like.new_empty(shape, dtype=torch.float8_e4m3fn), scales
@@ -58,17 +62,17 @@ def _check_devices(operation: str, weights: Tensor, **others: Tensor | None) -> 
             check_device(operation, name, tensor.device, weights.device)
 
 
-@torch.library.register_fake("octad::quantize")
+@_fake
 def _quantize(x: Tensor, format: int) -> tuple[Tensor, Tensor]:
     return _empty_quantized(x, list(x.shape), format)
 
 
-@torch.library.register_fake("octad::dequantize")
+@_fake
 def _dequantize(codes: Tensor, _scales: Tensor, _format: int, dtype: torch.dtype) -> Tensor:
     return codes.new_empty(codes.shape, dtype=dtype)
 
 
-@torch.library.register_fake("octad::matmul")
+@_fake
 def _matmul(
     a: Tensor,
     _a_scales: Tensor | None,
@@ -84,7 +88,7 @@ def _matmul(
     return a.new_empty((*a.shape[:-1], w.shape[0]), dtype=out_dtype)
 
 
-@torch.library.register_fake("octad::matmul_out")
+@_fake
 def _matmul_out(
     a: Tensor,
     _a_scales: Tensor | None,
@@ -99,17 +103,17 @@ def _matmul_out(
     _check_devices("matmul", w, a=a, bias=bias, out=out)
 
 
-@torch.library.register_fake("octad::linear")
+@_fake
 def _linear(x: Tensor, packed: Tensor, bias: Tensor | None, rows: int, *_: int) -> Tensor:
     _check_devices("Linear", packed, x=x, bias=bias)
     return x.new_empty((*x.shape[:-1], rows))
 
 
-@torch.library.register_fake("octad::pack")
+@_fake
 def _pack(codes: Tensor, _scales: Tensor, _format: int, _rows: int, _cols: int, packed: Tensor) -> None:
     _check_devices("pack", packed, w=codes)
 
 
-@torch.library.register_fake("octad::unpack")
+@_fake
 def _unpack(packed: Tensor, format: int, rows: int, cols: int) -> tuple[Tensor, Tensor]:
     return _empty_quantized(packed, [rows, cols], format)

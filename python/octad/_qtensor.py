@@ -57,7 +57,7 @@ class QTensor:
 
     def to(self, device: torch.device | str | int) -> "QTensor":
         """The same codes and scales on `device`."""
-        if not isinstance(device, torch.device | str | int):
+        if not isinstance(device, (torch.device, str, int)):
             refuse("to", "device", "a device", repr(device))
         return QTensor(self._codes.to(device=device), self._scales.to(device=device), self._format)
 

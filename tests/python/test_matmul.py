@@ -115,6 +115,20 @@ def test_quantized_rows_that_are_not_evenly_spaced(backend):
     backend.assert_product(octad.matmul(a, w), a, w)
 
 
+@each_way
+def test_elements_at_odd_addresses(way):
+    """A safetensors file whose header is not padded, such as GPT-2's, maps its tensors so."""
+
+    def misaligned(tensor):
+        buffer = bytearray(b"\0" + tensor.numpy().tobytes())
+        return torch.frombuffer(buffer, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    x, bias = torch.randn(3, 144), torch.randn(24)
+    w = operands.weights(24, 144, device="cpu")
+    mapped = octad.QTensor.from_codes(w.codes, misaligned(w.scales), BLOCKS)
+    assert_same_bits(multiply(way, misaligned(x), mapped, misaligned(bias)), multiply(way, x, w, bias))
+
+
 # The first keeps 16-byte alignment, which TMA needs; each of the others breaks it in its own way.
 LAYOUTS = [
     {"offset": 16, "row_gap": 48},

@@ -29,9 +29,9 @@ def generate(
     require_models_extra("octad generate", "transformers")
     import transformers
 
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        transformers.logging.disable_progress_bar()
 
     network = octad.load(model, scheme, device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)

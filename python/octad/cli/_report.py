@@ -1,6 +1,7 @@
 """How commands print what they found."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, TextIO
 
 import typer
@@ -11,7 +12,7 @@ from rich.text import Text
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 
 
-def print_json(report: dict[str, object]) -> None:
+def print_json(report: Mapping[str, object]) -> None:
     print(json.dumps(report, indent=2))
 
 

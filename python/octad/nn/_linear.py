@@ -140,7 +140,7 @@ class Linear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + _CODES_KEY], destination[prefix + _SCALES_KEY] = self._unpack()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -156,8 +156,9 @@ class Linear(torch.nn.Module):
         missing_keys.extend(key for key in keys if key not in state_dict)
         # One without the other is an error even when `strict` is off: new codes under old scales are no weights.
         if any(key in state_dict for key in keys):
+            tensors: list[Any] = [state_dict.get(key) for key in keys]
             try:
-                weight = QTensor.from_codes(state_dict.get(keys[0]), state_dict.get(keys[1]), self._scheme.weights)  # type: ignore[arg-type]
+                weight = QTensor.from_codes(tensors[0], tensors[1], self._scheme.weights)
                 self._check_fits(weight)
             except ValueError as error:
                 error_msgs.append(f"{keys[0]} and {keys[1]}: {error}")
