@@ -31,7 +31,8 @@ def quantize(x: Tensor, format: str) -> QTensor:
     rows, cols = _BLOCK[format]
     matrices = torch.atleast_2d(x.detach().float())
     *batch, height, width = matrices.shape
-    padded = torch.nn.functional.pad(matrices.abs(), (0, -width % cols, 0, -height % rows))
+    padded = matrices.new_zeros(*batch, height + -height % rows, width + -width % cols)
+    padded[..., :height, :width] = matrices.abs()
     amax = padded.reshape(*batch, padded.shape[-2] // rows, rows, padded.shape[-1] // cols, cols).amax((-3, -1))
     scales = amax.clamp(min=1e-10) / torch.full_like(amax, 448)
     scales = scales.where(amax.isfinite(), torch.nan)
