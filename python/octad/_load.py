@@ -2,12 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from octad import _native
-from octad._checks import check_device_kind, refuse
+from octad._checks import check_device_kind, check_shape, refuse
 from octad._extras import require_models_extra
 from octad._quantize_model import quantize_model
 from octad._scheme import Scheme, runnable_scheme
@@ -74,12 +74,20 @@ def _read_float_model(source: str) -> "PreTrainedModel":
             refuse("load", "path_or_hub_id", expected, f"{source}, with quant_method {declared.get('quant_method')!r}")
 
     loaded = AutoModelForCausalLM.from_pretrained(
-        source, config=config, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        source,
+        config=config,
+        dtype="auto",
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # Refused below, by name.
     )
-    model, report = cast("tuple[PreTrainedModel, dict[str, set[str]]]", loaded)
+    model, report = cast("tuple[PreTrainedModel, dict[str, set[Any]]]", loaded)
     # transformers only warns of these, and goes on with codes that lack their scales, or with random weights.
     if scales := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
         refuse("load", "path_or_hub_id", expected, f"{source}, with {scales[0]}")
     if missing := sorted(report["missing_keys"]):
         refuse("load", "path_or_hub_id", "a checkpoint with all its weights", f"{source}, without {missing[0]}")
+    for name, shape, expected_shape in sorted(report["mismatched_keys"]):
+        check_shape("load", name, shape, expected_shape)
     return model

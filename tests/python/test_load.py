@@ -60,6 +60,12 @@ def test_a_missing_weight_is_named(folder):
         octad.load(folder, "fp8-block")
 
 
+def test_a_weight_of_the_wrong_shape_is_named(folder):
+    edit_config(folder, intermediate_size=280)
+    with pytest.raises(ValueError, match=r"0\.mlp\.down_proj\.weight: expected shape \[144, 280\], got \[144, 272\]"):
+        octad.load(folder)
+
+
 def test_pickled_weights_are_not_read(folder):
     torch.save(octad.load(folder, device="cpu").state_dict(), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
