@@ -44,6 +44,7 @@ endif()
 if(OCTAD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(benchmarks)
 endif()
 
 include(cmake/install.cmake)

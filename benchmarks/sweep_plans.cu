@@ -3,6 +3,7 @@
 // Reads lines of `M N K KIND` and writes one CSV row per plan. KIND is `layer` (bf16 activations, packed weights) or
 // `product` (codes, plain weights). The method is that of timing.py, and each plan's result is checked first.
 #include <cuda_bf16.h>
+#include <cuda_profiler_api.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -93,6 +94,8 @@ class Bench {
 
   [[nodiscard]] sm90::Problem problem() const { return sm90::problem_of(calls_[0], false); }
 
+  void run_once(const sm90::Plan& plan) const { sm90::run(calls_[0], plan, context_); }
+
   // One replay is enough for a plan that takes longer than `hopeless_us`.
   double time_us(const sm90::Plan& plan, double hopeless_us, bool with_between = false) const {
     cudaGraph_t graph = nullptr;
@@ -176,9 +179,9 @@ class Bench {
 void report(const sm90::Problem& problem, const sm90::Plan& plan, double us, const char* tag, double between_us) {
   printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.3f,%s,%d,%d,%d,%d,%d,%.3f\n", problem.m, problem.n, problem.k,
          problem.has_packed_weights, plan.tile().family == sm90::Family::kDecode, plan.tile().tokens, plan.rows,
-         plan.splits, static_cast<int>(plan.sharing), plan.stages, plan.blocks, plan.stages_input,
-         plan.blocks_per_sm(properties(0)), us, tag, plan.prefetch, plan.trigger, plan.lookahead_mb, plan.evict,
-         plan.group, between_us);
+         plan.splits, static_cast<int>(plan.sharing), plan.stages, plan.blocks, plan.stages_input + plan.tile().rolls,
+         plan.blocks_per_sm(properties(0)), us, tag, plan.prefetch, plan.trigger, plan.lookahead_mb,
+         plan.bulk_scales + (plan.evict >> 1) * 10, plan.band_tokens, between_us);
 }
 
 void sweep(const Bench& bench, int top) {
@@ -194,19 +197,26 @@ void sweep(const Bench& bench, int top) {
     report(problem, plan, timed.back().first, "all", 0);
   }
   std::sort(timed.begin(), timed.end(), [](auto& a, auto& b) { return a.first < b.first; });
+  if (top < 0) {
+    cudaProfilerStart();
+    bench.run_once(timed[0].second);
+    cudaDeviceSynchronize();
+    cudaProfilerStop();
+    return;
+  }
   std::vector<int> seen;
   for (auto [us, plan] : timed) {
-    const int kind =
-        (plan.tile().family == sm90::Family::kDecode) * 4 + plan.stages_input * 2 + (plan.blocks_per_sm(device) > 1);
+    const int kind = (plan.tile().family == sm90::Family::kDecode) * 4 + plan.stages_input * 2 + plan.tile().rolls * 8 +
+                     (plan.blocks_per_sm(device) > 1);
     if (us > 1.25 * best || std::count(seen.begin(), seen.end(), kind) >= top) continue;
     seen.push_back(kind);
     const auto go = [&](sm90::Plan p) {
       report(problem, p, bench.time_us(p, 1e9), "knob", problem.m <= 256 ? bench.time_us(p, 0, true) : 0);
     };
     for (int trigger : {0, 1, 2})
-      for (int prefetch : {0, 4, 12})
-        for (int mb : {0, 8, 16}) {
-          if ((mb && (!plan.stages_input || prefetch)) ||
+      for (int prefetch : {0, 4})
+        for (int mb : {0, 8}) {
+          if ((mb && (!plan.stages_input || prefetch || problem.m < 32)) ||
               (problem.m > 256 && (trigger == 1 || prefetch == 12 || mb == 16)))
             continue;
           sm90::Plan p = plan;
@@ -217,13 +227,25 @@ void sweep(const Bench& bench, int top) {
         }
     {
       sm90::Plan p = plan;
-      p.evict = 0;
+      p.bulk_scales = 1;
+      go(p);
+      p.bulk_scales = 2;
       go(p);
     }
+    if (problem.m > 256)
+      for (int e : {3, 5, 7}) {
+        sm90::Plan p = plan;
+        p.evict = e;
+        go(p);
+      }
     if (problem.m > 1024)
       for (int g : {1024, 4096}) {
         sm90::Plan p = plan;
-        p.group = g;
+        p.band_tokens = g;
+        if (plan.tile().rolls) {
+          p.band_tokens = g == 1024 ? 512 : 2048;
+          p.head_tokens = g == 1024 ? 512 : 2048;
+        }
         go(p);
       }
   }

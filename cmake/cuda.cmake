@@ -49,11 +49,3 @@ target_link_libraries(octad PRIVATE CUDA::cudart_static)
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
 set_source_files_properties(src/cuda/backend.cpp PROPERTIES COMPILE_DEFINITIONS
   "OCTAD_CUDA_BUILD=\"CUDA ${CUDAToolkit_VERSION}: Hopper kernels for 90a, the others for ${architectures}\"")
-
-if(OCTAD_TESTS)
-  add_executable(octad_sweep_plans benchmarks/sweep_plans.cu)
-  target_include_directories(octad_sweep_plans PRIVATE src)
-  target_compile_options(octad_sweep_plans PRIVATE ${OCTAD_NVCC_OPTIONS})
-  target_link_libraries(octad_sweep_plans PRIVATE octad)
-  set_target_properties(octad_sweep_plans PROPERTIES CUDA_ARCHITECTURES 90-real)
-endif()

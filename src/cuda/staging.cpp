@@ -7,25 +7,34 @@ int64_t code_bytes(const Matrix& values) { return values.rows * round_up(values.
 
 // Scales are column-major: a product reads one block's scales for many tokens at once.
 int64_t scale_stride(const Matrix& values) { return round_up(values.rows, 8); }
+int64_t scale_count(const Matrix& values) { return scale_stride(values) * ceil_div(values.cols, kBlockSize); }
+
+int64_t counter_count(const Matrix& values) { return ceil_div(values.rows, 128) + 1; }
 
 }  // namespace
 
 size_t staging_bytes(const ScaledMatrix& a) {
-  const int64_t scales = a.is_quantized() ? 0 : scale_stride(a.values) * ceil_div(a.values.cols, kBlockSize);
-  return code_bytes(a.values) + scales * sizeof(float);
+  return code_bytes(a.values) + scale_count(a.values) * sizeof(float) + counter_count(a.values) * sizeof(uint32_t);
 }
 
-ScaledMatrix stage_activations(const ScaledMatrix& a, void* workspace, const Lookahead& lookahead, const Queue& queue) {
+Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Lookahead& lookahead,
+                         const Queue& queue) {
   const Matrix& values = a.values;
-  ScaledMatrix staged = a;
-  staged.values = {workspace, DType::kE4M3, values.rows, values.cols, round_up(values.cols, kBlockSize)};
+  auto* scales = reinterpret_cast<float*>(static_cast<char*>(workspace) + code_bytes(values));
+  const Staged staged{{{workspace, DType::kE4M3, values.rows, values.cols, round_up(values.cols, kBlockSize)},
+                       {scales, DType::kFloat32, ceil_div(values.rows, a.block_rows), ceil_div(values.cols, kBlockSize),
+                        1, scale_stride(values)},
+                       a.block_rows},
+                      reinterpret_cast<uint32_t*>(scales + scale_count(values))};
   if (a.is_quantized()) {
-    launch_copy(a, staged, queue);
+    launch_copy(a, staged.a, queue);
     return staged;
   }
-  void* scales = static_cast<char*>(workspace) + code_bytes(values);
-  staged.scales = {scales, DType::kFloat32, values.rows, ceil_div(values.cols, kBlockSize), 1, scale_stride(values)};
-  launch_quantize(values, staged, lookahead, queue);
+  Matrix head = values;
+  ScaledMatrix staged_head = staged.a;
+  head.rows = staged_head.values.rows = staged_head.scales.rows = rows;
+  const int cleared = rows < values.rows ? static_cast<int>(counter_count(values)) : 0;
+  launch_quantize(head, staged_head, {lookahead, staged.counters, cleared}, queue);
   return staged;
 }
 

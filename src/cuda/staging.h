@@ -1,17 +1,26 @@
-// Activations on their way through the workspace.
+// Activations on their way through the workspace: codes with aligned rows, their scales, and counters for a product
+// that quantizes some of them itself.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "cuda/quantize/kernels.h"
 #include "formats/operands.h"
 
 namespace octad::cuda {
 
-/// Room for the codes of `a` with aligned rows, and for scales if it has none yet.
 size_t staging_bytes(const ScaledMatrix& a);
 
-/// Quantizes floats to `e4m3:1x128`, or copies codes, into the workspace. Returns the operand to use instead of `a`.
-ScaledMatrix stage_activations(const ScaledMatrix& a, void* workspace, const Lookahead& lookahead, const Queue& queue);
+struct Staged {
+  /// The operand to use instead of `a`.
+  ScaledMatrix a;
+  /// Cleared by the quantizer: one for each 128 rows, and one more.
+  uint32_t* counters;
+};
+
+/// Quantizes the first `rows` of floats to `e4m3:1x128`, or copies all codes and scales.
+Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Lookahead& lookahead,
+                         const Queue& queue);
 
 }  // namespace octad::cuda

@@ -25,11 +25,16 @@ OCTAD_INLINE int64_t code_bytes(int64_t rows, int64_t cols) {
   return round_up(rows, kRowMultiple) * round_up(cols, kBlockSize);
 }
 
+/// The height of the panel that holds `row`.
+OCTAD_INLINE int panel_rows(int padded_rows, int row) {
+  const int left = padded_rows - (row & -kPanelRows);
+  return left < kPanelRows ? left : kPanelRows;
+}
+
 /// Where `row` starts in the tile of its block `k_block`, of `k_blocks`.
 OCTAD_INLINE int64_t row_offset(int padded_rows, int k_blocks, int row, int k_block) {
   const int panel = row & -kPanelRows;
-  const int panel_rows = padded_rows - panel < kPanelRows ? padded_rows - panel : kPanelRows;
-  return (int64_t{panel} * k_blocks + int64_t{k_block} * panel_rows + (row - panel)) * kBlockSize;
+  return (int64_t{panel} * k_blocks + int64_t{k_block} * panel_rows(padded_rows, row) + (row - panel)) * kBlockSize;
 }
 
 OCTAD_INLINE int64_t offset(int64_t rows, int64_t cols, int64_t row, int64_t col) {

@@ -5,30 +5,21 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/cache.cuh"
+
 namespace octad::cuda::ptx {
 
-/// How long L2 keeps what a load brings: briefly for bytes that are read once, so that they push nothing else out.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  return policy;
-}
-
-/// Where a load goes. With `to_pair` it lands at the same place, and barrier, in both blocks of a cluster of two.
+/// Where a load goes. With `kToPair` it lands at the same place, and barrier, in both blocks of a cluster of two.
 struct Destination {
   uint32_t address;
   uint32_t barrier;
-  bool to_pair;
 };
 
 constexpr uint16_t kBothBlocks = 0b11;
 
+template <bool kToPair>
 __device__ __forceinline__ void load_bytes(const Destination& to, const void* source, int bytes, uint64_t policy) {
-  if (to.to_pair) {
+  if constexpr (kToPair) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
         "[%0], [%1], %2, [%3], %4, %5;" ::"r"(to.address),
@@ -43,9 +34,10 @@ __device__ __forceinline__ void load_bytes(const Destination& to, const void* so
   }
 }
 
+template <bool kToPair>
 __device__ __forceinline__ void load_box(const Destination& to, const CUtensorMap& map, int row, int col,
                                          uint64_t policy) {
-  if (to.to_pair) {
+  if constexpr (kToPair) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
         "[%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to.address),
@@ -79,6 +71,13 @@ __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.co
 /// Waits until this thread's committed stores have read their shared memory.
 __device__ __forceinline__ void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// A predicated store: the compiler would branch round it.
+__device__ __forceinline__ void store_global_if(bool condition, void* target, uint32_t word) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{condition}), "l"(target),
+               "r"(word)
+               : "memory");
 }
 
 __device__ __forceinline__ void load_word(uint32_t address, const void* source) {

@@ -67,6 +67,7 @@ OCTAD_DEFINE_WGMMA(192)
 /// Describes a tile with 128-byte rows in the 128-byte swizzle, at a multiple of 1024 bytes. `address / 16` must
 /// fit in 14 bits: in a cluster, the bits above a shared address's 18 hold the block's rank.
 __device__ __forceinline__ uint32_t tile_handle(uint32_t address) { return (address & 0x3ffff) >> 4; }
+constexpr int kHandlesPerRow = 128 / 16;
 
 /// Starts `d = a @ b.T` over the 128 terms of two tiles.
 template <int kRegisters>
@@ -82,11 +83,15 @@ __device__ __forceinline__ void start_product(float (&d)[kRegisters], uint32_t a
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Waits until at most `kRunning` later products are still running, and so `d` is complete.
-template <int kRunning, int kRegisters>
-__device__ __forceinline__ void finish_product(float (&d)[kRegisters]) {
+/// Waits until only the latest `kRunning` products may still be running.
+template <int kRunning>
+__device__ __forceinline__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
-  // Keeps the compiler from reading `d` before the wait.
+}
+
+/// Follows the wait for `d`, and keeps the compiler from reading it earlier.
+template <int kRegisters>
+__device__ __forceinline__ void claim(float (&d)[kRegisters]) {
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
 }

@@ -16,7 +16,7 @@ constexpr int kTeams = kThreads / kTeamLanes;
 struct QuantizeParams {
   Matrix x;
   ScaledMatrix out;
-  Lookahead lookahead;
+  Errands errands;
   bool x_aligned;
   bool codes_aligned;
 };
@@ -39,7 +39,10 @@ __device__ __forceinline__ void load_group(Piece<kType> (&pieces)[kHalves], cons
                                            int64_t group) {
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    pieces[half] = Piece<kType>::load(p.x, row, group * kBlockSize + piece_column(half), p.x_aligned);
+    pieces[half] =
+        Piece<kType>::load(p.x, row, group * kBlockSize + piece_column(half), p.x_aligned, [&](const void* source) {
+          return Piece<kType>::load_aligned(source, ptx::cache_policy(p.errands.lookahead.mode & 2));
+        });
   }
 }
 
@@ -58,11 +61,17 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, kType == DType::kFloat32 ? 6 : 8)
     quantize_rows(const __grid_constant__ QuantizeParams p) {
   ptx::allow_next_kernel();
-  prefetch(p.lookahead);
-  const int64_t index = int64_t{blockIdx.x} * kTeams + threadIdx.x / kTeamLanes;
+  prefetch(p.errands.lookahead);
+  const int64_t index = int64_t{p.errands.lookahead.mode & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x} * kTeams +
+                        threadIdx.x / kTeamLanes;
   const int64_t row = index / p.out.scales.cols;
   const int64_t group = index - row * p.out.scales.cols;
   ptx::wait_for_previous_kernel();
+  if (blockIdx.x == 0) {
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x); i < p.errands.counters_to_clear; i += kThreads)
+      p.errands.counters[i] = 0;
+  }
   Piece<kType> pieces[kHalves];
   load_group(pieces, p, row, group);
   const float scale = e4m3_block_scale(team_amax_bits(pieces));
@@ -95,8 +104,8 @@ __global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_consta
 }
 
 template <DType kType>
-void launch_for(const Matrix& x, const ScaledMatrix& out, const Lookahead& lookahead, const Queue& queue) {
-  const QuantizeParams params{x, out, lookahead, has_aligned_rows(x, Piece<kType>::kAlignmentBytes),
+void launch_for(const Matrix& x, const ScaledMatrix& out, const Errands& errands, const Queue& queue) {
+  const QuantizeParams params{x, out, errands, has_aligned_rows(x, Piece<kType>::kAlignmentBytes),
                               has_aligned_rows(out.values, CodePiece::kAlignmentBytes)};
   const int64_t scales = out.scales.rows * out.scales.cols;
   const bool by_rows = out.block_rows == 1;
@@ -107,11 +116,11 @@ void launch_for(const Matrix& x, const ScaledMatrix& out, const Lookahead& looka
 
 }  // namespace
 
-void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Lookahead& lookahead, const Queue& queue) {
+void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Errands& errands, const Queue& queue) {
   switch (x.dtype) {
-    case DType::kFloat32: return launch_for<DType::kFloat32>(x, out, lookahead, queue);
-    case DType::kFloat16: return launch_for<DType::kFloat16>(x, out, lookahead, queue);
-    default: return launch_for<DType::kBFloat16>(x, out, lookahead, queue);
+    case DType::kFloat32: return launch_for<DType::kFloat32>(x, out, errands, queue);
+    case DType::kFloat16: return launch_for<DType::kFloat16>(x, out, errands, queue);
+    default: return launch_for<DType::kBFloat16>(x, out, errands, queue);
   }
 }
 

@@ -28,7 +28,9 @@ int count_resident_clusters(const void* kernel, int cluster_blocks, int shared_b
 }
 
 Input input_of(const ScaledMatrix& a) {
-  if (a.is_quantized()) return is_tma_addressable(a.values) ? Input::kCodes : Input::kStaged;
+  // The kernels step from one token's scale to the next by a 32-bit count of bytes.
+  const bool has_near_scales = a.scales.row_stride < int64_t{1} << 30;
+  if (a.is_quantized()) return is_tma_addressable(a.values) && has_near_scales ? Input::kCodes : Input::kStaged;
   return a.values.element_bytes() == 2 && has_aligned_rows(a.values, 16) ? Input::kFusableFloats : Input::kStaged;
 }
 
@@ -49,12 +51,13 @@ Lookahead lookahead_of(const Product& product, const Plan& plan) {
           static_cast<int>(wanted / Lookahead::kChunkBytes)};
 }
 
-KernelParams params_of(const Product& product, const Plan& plan) {
+KernelParams params_of(const Product& product, const Rolling& rolling, const Plan& plan) {
   const int tokens = plan.tile().tokens;
   const int token_parts = plan.sharing == Sharing::kTokens ? 2 : 1;
   const int weight_parts = plan.sharing == Sharing::kWeights ? 2 : 1;
   KernelParams params{};
   params.product = product;
+  params.rolling = rolling;
   params.k_blocks = static_cast<int>(product.w.scales.cols);
   params.rows = plan.rows;
   params.splits = plan.splits;
@@ -66,9 +69,10 @@ KernelParams params_of(const Product& product, const Plan& plan) {
   params.is_persistent = plan.is_persistent;
   params.token_units = static_cast<int>(ceil_div(product.m(), int64_t{tokens} * weight_parts));
   params.row_units = static_cast<int>(ceil_div(product.n(), int64_t{plan.rows} * token_parts));
-  params.band_units = std::min(plan.group / (tokens * weight_parts), params.token_units);
+  params.band_units = std::min(plan.band_tokens / (tokens * weight_parts), params.token_units);
   params.reads_weights_once = params.token_units == 1 && plan.evict != 0;
   params.prefetch = plan.prefetch;
+  params.bulk_scales = plan.stages_input ? plan.bulk_scales : 0;
   params.trigger = plan.trigger;
   if (product.w.packing == Packing::kStrided) {
     params.weight_map = make_tensor_map(product.w.values, plan.rows / weight_parts, kBlockSize);
@@ -122,13 +126,21 @@ Problem problem_of(const Product& product, bool batch_invariant) {
 void run(const Product& product, const Plan& plan, const Context& context) {
   const Queue queue{context.stream, true};
   Product ready = product;
-  if (plan.stages_input) ready.a = stage_activations(product.a, context.workspace, lookahead_of(product, plan), queue);
+  Lookahead ahead = lookahead_of(product, plan);
+  ahead.mode = plan.evict >> 1;
+  Rolling rolling{};
+  if (plan.stages_input) {
+    const int64_t rows = plan.tile().rolls ? plan.head_tokens : product.m();
+    const Staged staged = stage_activations(product.a, rows, context.workspace, ahead, queue);
+    ready.a = staged.a;
+    rolling = {product.a.values, plan.head_tokens, staged.counters};
+  }
   const LaunchShape shape{.blocks = plan.blocks,
                           .threads = plan.threads(),
                           .shared_bytes = plan.shared_bytes(),
                           .cluster_blocks = plan.cluster_blocks(),
                           .starts_early = true};
-  launch(kernel_of(plan.instance, ready.a.values.dtype), shape, params_of(ready, plan), queue);
+  launch(kernel_of(plan.instance, ready.a.values.dtype), shape, params_of(ready, rolling, plan), queue);
 }
 
 }  // namespace octad::cuda::sm90

@@ -10,6 +10,14 @@
 
 namespace octad::cuda::sm90 {
 
+/// For a kernel that quantizes the tokens from `first_token` on into `product.a` (tiled/rolling.cuh).
+struct Rolling {
+  Matrix floats;
+  int first_token;
+  /// Tokens claimed, then for each tile of tokens how many are written.
+  uint32_t* counters;
+};
+
 struct KernelParams {
   /// Unless the weights are packed.
   CUtensorMap weight_map;
@@ -18,6 +26,7 @@ struct KernelParams {
   CUtensorMap output_map;
 
   Product product;
+  Rolling rolling;
   int k_blocks;
   int rows;
   int splits;
@@ -37,6 +46,7 @@ struct KernelParams {
   int band_units;
   int prefetch;
   int trigger;
+  int bulk_scales;
 };
 
 using Kernel = void (*)(KernelParams);

@@ -1,14 +1,12 @@
-// The ring of stages between a block's producer and its consumers, and the weights that flow through it.
+// The ring of stages between a block's producers and its consumers.
 #pragma once
 
 #include <cstdint>
 
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/sm90/params.h"
-#include "formats/gpu_tiles.h"
 
 namespace octad::cuda::sm90 {
 
@@ -61,59 +59,6 @@ struct KRange {
     first = rank * p.k_blocks_per_split + min(rank, left_over);
     count = p.k_blocks_per_split + (rank < left_over ? 1 : 0);
   }
-};
-
-/// Loads a run of weight rows, one block of 128 terms at a time. Rows beyond the matrix arrive as zeros or not at all;
-/// they feed only outputs that nobody stores.
-class WeightLoader {
- public:
-  __device__ __forceinline__ WeightLoader(const KernelParams& p, int first_row, int rows)
-      : p_(p), first_row_(first_row), end_row_(first_row + rows) {
-    if (is_packed(p)) end_row_ = max(first_row, min(end_row_, padded_rows()));
-  }
-
-  /// Packed weights change only through `pack_weights`, which ends with a fence, so they may be read while the kernel
-  /// ahead still runs. That kernel may be writing any other weights.
-  static __device__ __forceinline__ bool is_packed(const KernelParams& p) {
-    return p.product.w.packing == Packing::kGpuTiles;
-  }
-
-  __device__ __forceinline__ int bytes() const { return (end_row_ - first_row_) * kBlockSize; }
-
-  __device__ __forceinline__ void load(const ptx::Destination& to, int k_block) const {
-    const uint64_t policy = ptx::cache_policy(p_.reads_weights_once);
-    if (!is_packed(p_)) return ptx::load_box(to, p_.weight_map, first_row_, k_block * kBlockSize, policy);
-    for_each_run(k_block, [&](const uint8_t* source, int offset, int bytes) {
-      ptx::load_bytes({to.address + offset, to.barrier, to.to_pair}, source, bytes, policy);
-    });
-  }
-
-  __device__ __forceinline__ void prefetch(int k_block) const {
-    if (!is_packed(p_)) return ptx::prefetch_box(p_.weight_map, first_row_, k_block * kBlockSize);
-    for_each_run(k_block, [](const uint8_t* source, int, int bytes) { ptx::prefetch_bytes(source, bytes); });
-  }
-
- private:
-  __device__ __forceinline__ int padded_rows() const {
-    return round_up(static_cast<uint32_t>(p_.product.w.values.rows), gpu_tiles::kRowMultiple);
-  }
-
-  // The rows are contiguous within each panel that they touch.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_run(int k_block, const Visit& visit) const {
-    const auto* packed = static_cast<const uint8_t*>(p_.product.w.values.data);
-#pragma unroll 1
-    for (int row = first_row_; row < end_row_;) {
-      const int next = min((row | (gpu_tiles::kPanelRows - 1)) + 1, end_row_);
-      visit(packed + gpu_tiles::row_offset(padded_rows(), p_.k_blocks, row, k_block), (row - first_row_) * kBlockSize,
-            (next - row) * kBlockSize);
-      row = next;
-    }
-  }
-
-  const KernelParams& p_;
-  int first_row_;
-  int end_row_;
 };
 
 /// Brings the scales and the bias of a tile's rows into L2, from where they are read only once the kernel ahead has

@@ -8,14 +8,18 @@ namespace octad::cuda::sm90 {
 namespace {
 
 constexpr int kRegistersPerSm = 65536;
-constexpr int kMinStages = 2;
+// A block may hold two stages while a third is loading.
+constexpr int kMinStages = 3;
 
-TiledLayout tiled_layout(const Plan& plan) { return {plan.tile().tokens, plan.rows, plan.stages, plan.is_persistent}; }
+TiledLayout tiled_layout(const Plan& plan) {
+  return {plan.tile().tokens, plan.rows, plan.tile().rolls, plan.stages, plan.is_persistent};
+}
 
 int blocks_by_registers(const Plan& plan) {
   const bool is_decode = plan.tile().family == Family::kDecode;
   return kRegistersPerSm / plan.threads() /
-         (is_decode ? DecodeLayout::kRegisters : tiled_layout(plan).launch_registers());
+         (is_decode ? DecodeLayout::registers(plan.tile().tokens, plan.tile().rows / (2 * kStripRows))
+                    : tiled_layout(plan).launch_registers());
 }
 
 // Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
@@ -70,12 +74,14 @@ void add_tiled_plans(std::vector<Plan>& plans, int instance, const Problem& prob
   const int64_t token_tiles = ceil_div(problem.m, tile.tokens);
   const int64_t row_tiles = ceil_div(problem.n, tile.rows);
   if (token_tiles * row_tiles >= int64_t{1} << 30) return;
+  if (tile.rolls && (problem.input != Input::kFusableFloats || problem.k % kBlockSize != 0 || !problem.has_tma_output))
+    return;
   const Plan base{.instance = instance, .rows = tile.rows, .stages_input = problem.input != Input::kCodes};
   const int stage_bytes = tiled_layout(base).stage_bytes();
 
   // The sum over K takes any output, but needs the ring for it, so each block computes one tile.
-  for (int splits = problem.has_tma_output ? 2 : 1; splits <= most_splits(problem, token_tiles * row_tiles, device);
-       ++splits) {
+  for (int splits = problem.has_tma_output ? 2 : 1;
+       !tile.rolls && splits <= most_splits(problem, token_tiles * row_tiles, device); ++splits) {
     Plan plan = base;
     plan.splits = splits;
     plan.blocks = static_cast<int>(token_tiles * row_tiles * splits);
@@ -91,7 +97,13 @@ void add_tiled_plans(std::vector<Plan>& plans, int instance, const Problem& prob
     const int64_t tiles = round_up(token_tiles, sharing == Sharing::kWeights ? 2 : 1) *
                           round_up(row_tiles, sharing == Sharing::kTokens ? 2 : 1);
     const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
-    if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
+    if (tile.rolls) {
+      // The first band is as low as keeps every block busy, and is all that must be quantized ahead.
+      const int unit_tokens = tile.tokens * (sharing == Sharing::kWeights ? 2 : 1);
+      plan.band_tokens = round_up(std::max<int>(ceil_div(resident, row_tiles) * tile.tokens, 1024), unit_tokens);
+      plan.head_tokens = plan.band_tokens;
+      if (plan.head_tokens >= problem.m) continue;
+    } else if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
       plan.blocks = static_cast<int>(tiles);
       add_ring_depths(plans, plan, k_blocks, kMinStages, device);
     }
@@ -139,6 +151,7 @@ std::string describe(const Plan& plan) {
   std::string text = std::to_string(plan.blocks) + (plan.is_persistent ? " persistent" : "") + " blocks of " +
                      std::to_string(plan.tile().tokens) + " tokens by " + std::to_string(plan.rows) + " rows, " +
                      std::to_string(plan.stages) + " stages";
+  if (plan.tile().rolls) text += ", quantizing from token " + std::to_string(plan.head_tokens) + " on";
   if (plan.splits > 1) text += ", K split " + std::to_string(plan.splits) + " ways";
   if (plan.sharing == Sharing::kTokens) text += ", tokens multicast";
   if (plan.sharing == Sharing::kWeights) text += ", weights multicast";

@@ -56,7 +56,11 @@ struct Plan {
   int trigger = 2;
   int lookahead_mb = 0;
   int evict = 1;
-  int group = 2048;
+  int bulk_scales = 0;
+  /// Tokens in a band of the schedule (tiled/schedule.cuh).
+  int band_tokens = 2048;
+  /// For a kernel that quantizes the later tokens itself: how many the kernel ahead does.
+  int head_tokens = 0;
 
   [[nodiscard]] const Tile& tile() const { return kTiles.at(instance); }
   [[nodiscard]] int cluster_blocks() const { return sharing == Sharing::kNone ? splits : 2; }

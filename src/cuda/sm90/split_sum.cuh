@@ -1,79 +1,103 @@
 // Adds up a tile whose K is split over the blocks of a cluster, always in the order of their ranks.
 //
-// The tile's quads (wgmma.cuh) are dealt round the blocks. Each block sends its part of a quad straight from registers
-// to the owner's shared memory, where a barrier counts the bytes; the owner adds the parts and writes the result.
-// Nothing travels back, so a block may end as soon as it has its own. Without a split, the same path serves outputs
-// that TMA cannot write.
+// The tile is dealt round the blocks in parcels of up to four neighbouring quads (wgmma.cuh) of one warp. Each block
+// sends its part of a parcel straight from registers to the owner's shared memory, where a barrier counts the bytes;
+// the owner adds the parts and writes the result. Nothing travels back, so a block may end as soon as it has its own.
+// Without a split, the same path serves outputs that TMA cannot write.
+//
+// Little else runs by then, so each instruction here adds to the latency: a parcel shares one address calculation, and
+// its loads and stores have no branch between them.
 #pragma once
 
 #include <cstdint>
 
 #include "cuda/elements.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace octad::cuda::sm90 {
 
-template <int kConsumerThreads>
+/// Every thread of a block that only loads calls this, where the consumers make a `SplitSum`.
+__device__ __forceinline__ void pass_split_sum(const KernelParams& p) {
+  if (p.splits > 1) ptx::meet_cluster();
+}
+
+/// A warp's fragment has `kQuads` quads.
+template <int kConsumerThreads, int kQuads>
 class SplitSum {
  public:
-  /// `buffer` is the ring, which is free by then; it holds `sum_buffer_bytes`.
-  __device__ __forceinline__ SplitSum(const KernelParams& p, uint32_t buffer, uint32_t barrier, int rank)
+  static constexpr int kParcelQuads = kQuads % kMaxParcelQuads == 0 ? kMaxParcelQuads : kQuads % 2 == 0 ? 2 : 1;
+  using Parcel = float4[kParcelQuads];
+
+  /// Waits until all that will receive sums have finished with their rings, which become the `buffer`.
+  __device__ __forceinline__ SplitSum(const KernelParams& p, uint32_t buffer, uint32_t barrier, int rank, int fragments)
       : slots_(buffer + 16 * lane_index()),
         barrier_(barrier),
         splits_(p.splits),
         rank_(rank),
-        inverse_(p.inverse_splits) {}
-
-  /// Every thread of a block that only loads calls this in place of `begin`.
-  static __device__ __forceinline__ void pass(int splits) {
-    if (splits > 1) ptx::meet_cluster();
-  }
-
-  /// Waits until all that will receive sums have finished with their rings.
-  __device__ __forceinline__ void begin(int quads) {
-    owned_ = divide(quads - rank_ + splits_ - 1);
-    if (splits_ == 1) return ptx::sync_first_threads<kConsumerThreads>();
-    if (threadIdx.x == 0) ptx::arrive_expecting(barrier_, owned_ * (splits_ - 1) * kQuadBytes);
+        inverse_(p.inverse_splits),
+        owned_(divide(fragments * kFragmentParcels - rank + splits_ - 1)) {
+    if (splits_ == 1) {
+      ptx::sync_first_threads<kConsumerThreads>();
+      return;
+    }
+    if (threadIdx.x == 0) ptx::arrive_expecting(barrier_, owned_ * (splits_ - 1) * kParcelBytes);
     ptx::meet_cluster();
   }
 
-  /// Hands over a warp's fragment. Its quads are numbered on from those of the fragments before.
-  template <int kRegisters>
-  __device__ __forceinline__ void contribute(int fragment, const float (&sums)[kRegisters]) const {
+  __device__ __forceinline__ void contribute(int fragment, const float (&sums)[4 * kQuads]) const {
 #pragma unroll
-    for (int i = 0; i < kRegisters; i += 4) {
-      const int quad = fragment * (kRegisters / 4) + i / 4;
-      const int slot = divide(quad);
-      const int owner = quad - slot * splits_;
-      const uint32_t address = slots_ + (slot * splits_ + rank_) * kQuadBytes;
-      const float4 part{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    for (int i = 0; i < kFragmentParcels; ++i) {
+      const int parcel = fragment * kFragmentParcels + i;
+      const int slot = divide(parcel);
+      const int owner = parcel - slot * splits_;
+      const uint32_t address = slots_ + (slot * splits_ + rank_) * kParcelBytes;
+      const auto part = [&](int quad) {
+        const int first = 4 * (i * kParcelQuads + quad);
+        return float4{sums[first], sums[first + 1], sums[first + 2], sums[first + 3]};
+      };
       if (owner == rank_) {
-        ptx::store(address, part);
+#pragma unroll
+        for (int quad = 0; quad < kParcelQuads; ++quad) ptx::store(address + quad * kQuadBytes, part(quad));
       } else {
-        ptx::send(ptx::address_in_block(address, owner), part, ptx::address_in_block(barrier_, owner));
+        const uint32_t target = ptx::address_in_block(address, owner);
+        const uint32_t barrier = ptx::address_in_block(barrier_, owner);
+#pragma unroll
+        for (int quad = 0; quad < kParcelQuads; ++quad) ptx::send(target + quad * kQuadBytes, part(quad), barrier);
       }
     }
   }
 
-  /// Calls `finish(quad, total)`, with whole warps, for each quad that this block owns.
+  /// Calls `finish(fragment, first_quad, totals)`, with whole warps, for each parcel that this block owns.
   template <class Finish>
   __device__ __forceinline__ void collect(const Finish& finish) const {
     ptx::sync_first_threads<kConsumerThreads>();
     if (splits_ > 1) ptx::wait_for_cluster_data(barrier_, 0);
 #pragma unroll 1
     for (int slot = warp_index(); slot < owned_; slot += kConsumerThreads / 32) {
-      const uint32_t parts = slots_ + slot * splits_ * kQuadBytes;
-      float4 total = ptx::load_float4(parts);
+      const uint32_t parts = slots_ + slot * splits_ * kParcelBytes;
+      Parcel totals;
+#pragma unroll
+      for (int quad = 0; quad < kParcelQuads; ++quad) totals[quad] = ptx::load_float4(parts + quad * kQuadBytes);
 #pragma unroll
       for (int rank = 1; rank < kMaxClusterBlocks; ++rank) {
-        if (rank < splits_) total = add(total, ptx::load_float4(parts + rank * kQuadBytes));
+        if (rank >= splits_) break;
+#pragma unroll
+        for (int quad = 0; quad < kParcelQuads; ++quad) {
+          totals[quad] = add(totals[quad], ptx::load_float4(parts + rank * kParcelBytes + quad * kQuadBytes));
+        }
       }
-      finish(slot * splits_ + rank_, total);
+      const uint32_t parcel = slot * splits_ + rank_;
+      finish(static_cast<int>(parcel / kFragmentParcels), static_cast<int>(parcel % kFragmentParcels) * kParcelQuads,
+             totals);
     }
   }
 
  private:
+  static constexpr int kFragmentParcels = kQuads / kParcelQuads;
+  static constexpr int kParcelBytes = kParcelQuads * kQuadBytes;
+
   // By `splits_`; exact below 8192.
   __device__ __forceinline__ int divide(int value) const { return static_cast<int>(value * inverse_ >> 16); }
 
@@ -82,24 +106,34 @@ class SplitSum {
   int splits_;
   int rank_;
   uint32_t inverse_;
-  int owned_ = 0;
+  int owned_;
 };
 
-/// Finishes a quad that `collect` gave. Only a few warps are left by then, so every instruction adds to the latency,
-/// and the usual output gets a short path.
-__device__ __forceinline__ void store_pairs(const KernelParams& p, int2 upper_at, int2 lower_at, float4 sums) {
+/// Adds the bias to a grid of pairs of sums, and stores it. Pair [i][j] belongs at `token + 8i` and `col + 8j`.
+template <int kDown, int kAcross>
+__device__ __forceinline__ void store_pairs(const KernelParams& p, int token, int col,
+                                            float2 (&pairs)[kDown][kAcross]) {
   const Matrix& out = p.product.out;
+  const auto for_each = [&](const auto& visit) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const auto [token, col] = i == 0 ? upper_at : lower_at;
-    const float2 pair = with_bias(i == 0 ? float2{sums.x, sums.y} : float2{sums.z, sums.w}, p.product.bias, col);
-    if (!p.has_tma_output) {
-      store_pair(out, token, col, pair);
-    } else if (token < static_cast<int>(out.rows) && col < static_cast<int>(out.cols)) {
-      *reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(out.data) + token * out.row_stride + col) =
-          narrow_pair(out.dtype, pair);
+    for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) visit(8 * i, 8 * j, pairs[i][j]);
     }
+  };
+  if (p.product.has_bias()) {
+    for_each([&](int, int across, float2& pair) { pair = with_bias(pair, p.product.bias, col + across); });
   }
+  if (!p.has_tma_output) {
+    return for_each([&](int down, int across, float2 pair) { store_pair(out, token + down, col + across, pair); });
+  }
+  uint16_t* corner = static_cast<uint16_t*>(out.data) + token * out.row_stride + col;
+  const int tokens_left = static_cast<int>(out.rows) - token;
+  const int cols_left = static_cast<int>(out.cols) - col;
+  for_each([&](int down, int across, float2 pair) {
+    ptx::store_global_if(down < tokens_left && across < cols_left, corner + down * out.row_stride + across,
+                         narrow_pair(out.dtype, pair));
+  });
 }
 
 }  // namespace octad::cuda::sm90

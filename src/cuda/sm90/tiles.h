@@ -23,20 +23,26 @@ struct Tile {
   Family family;
   int tokens;
   int rows;
+  /// Has a warpgroup that quantizes later tokens while the others multiply earlier ones.
+  bool rolls = false;
 };
 
 constexpr std::array kTiles = std::to_array<Tile>({
-    {Family::kDecode, 8, 128},  {Family::kDecode, 8, 256},  {Family::kDecode, 16, 128}, {Family::kDecode, 16, 256},
-    {Family::kDecode, 32, 128}, {Family::kDecode, 32, 256},
+    {Family::kDecode, 8, 128},        {Family::kDecode, 8, 256},        {Family::kDecode, 16, 128},
+    {Family::kDecode, 16, 256},       {Family::kDecode, 32, 128},       {Family::kDecode, 32, 256},
 
-    {Family::kTiled, 64, 16},   {Family::kTiled, 64, 32},   {Family::kTiled, 64, 48},   {Family::kTiled, 64, 64},
-    {Family::kTiled, 64, 96},   {Family::kTiled, 64, 112},  {Family::kTiled, 64, 128},  {Family::kTiled, 64, 192},
+    {Family::kTiled, 64, 16},         {Family::kTiled, 64, 32},         {Family::kTiled, 64, 48},
+    {Family::kTiled, 64, 64},         {Family::kTiled, 64, 96},         {Family::kTiled, 64, 112},
+    {Family::kTiled, 64, 128},        {Family::kTiled, 64, 192},
 
-    {Family::kTiled, 128, 32},  {Family::kTiled, 128, 48},  {Family::kTiled, 128, 64},  {Family::kTiled, 128, 96},
-    {Family::kTiled, 128, 112}, {Family::kTiled, 128, 128}, {Family::kTiled, 128, 160}, {Family::kTiled, 128, 176},
-    {Family::kTiled, 128, 192},
+    {Family::kTiled, 128, 32},        {Family::kTiled, 128, 48},        {Family::kTiled, 128, 64},
+    {Family::kTiled, 128, 96},        {Family::kTiled, 128, 112},       {Family::kTiled, 128, 128},
+    {Family::kTiled, 128, 160},       {Family::kTiled, 128, 176},       {Family::kTiled, 128, 192},
 
-    {Family::kTiled, 256, 64},  {Family::kTiled, 256, 96},  {Family::kTiled, 256, 112}, {Family::kTiled, 256, 128},
+    {Family::kTiled, 256, 64},        {Family::kTiled, 256, 96},        {Family::kTiled, 256, 112},
+    {Family::kTiled, 256, 128},
+
+    {Family::kTiled, 128, 192, true}, {Family::kTiled, 256, 128, true},
 });
 
 constexpr int kWarpgroupThreads = 128;
@@ -51,25 +57,27 @@ constexpr int kMaxStages = 32;
 /// A full and an empty barrier for each stage, and one for the sum over K.
 constexpr int kBarrierBytes = (2 * kMaxStages + 2) * 8;
 
-/// One quad of sums from each lane of a warp: the unit in which blocks exchange partial sums.
+/// One quad of sums from each lane of a warp. Blocks exchange partial sums in parcels of a few.
 constexpr int kQuadBytes = 32 * 16;
+constexpr int kMaxParcelQuads = 4;
 
 /// Room for the partial sums that a block receives, however K is split.
 OCTAD_INLINE constexpr int sum_buffer_bytes(int tokens, int rows) {
-  return tokens * rows * 4 + (kMaxClusterBlocks - 1) * kQuadBytes;
+  return tokens * rows * 4 + (kMaxClusterBlocks - 1) * kMaxParcelQuads * kQuadBytes;
 }
 
 /// Shared memory of a decode kernel: a ring of weight tiles, a chunk of activations, their scales, the barriers.
 struct DecodeLayout {
   static constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + 32;
-  /// The most with which two blocks share an SM.
-  static constexpr int kRegisters = 96;
   /// Groups of 128 activations in a chunk.
   static constexpr int kChunkGroups = 128;
 
   int rows;
   int stages;
+
+  /// Two blocks share an SM at 96 registers, which the largest tile cannot keep to.
+  OCTAD_INLINE static constexpr int registers(int tokens, int strips) { return tokens * strips <= 32 ? 96 : 168; }
 
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return rows * kBlockSize; }
   [[nodiscard]] OCTAD_INLINE constexpr int chunk_offset() const { return stages * stage_bytes(); }
@@ -81,27 +89,35 @@ struct DecodeLayout {
 /// Shared memory of a tiled kernel: a ring of token and weight tiles, the output on its way out, a ring of scales,
 /// the barriers. A block with only one tile to compute stages its output in the finished ring instead.
 struct TiledLayout {
-  static constexpr int kProducerRegisters = 32;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kFewestConsumerRegisters = 88;
   static constexpr int kWeightScaleSlots = 12;
   static constexpr int kOriginBytes = 16;
 
   int tokens;
   int rows;
+  bool rolls = false;
   int stages = 0;
   bool is_persistent = false;
 
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_groups() const { return tokens == kStripRows ? 1 : 2; }
+  [[nodiscard]] OCTAD_INLINE constexpr int producer_groups() const { return rolls ? 2 : 1; }
+  [[nodiscard]] OCTAD_INLINE constexpr int groups() const { return consumer_groups() + producer_groups(); }
   [[nodiscard]] OCTAD_INLINE constexpr int strips_per_group() const { return tokens / kStripRows / consumer_groups(); }
-  [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return (consumer_groups() + 1) * kWarpgroupThreads; }
+  [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return groups() * kWarpgroupThreads; }
 
-  /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need a strip
-  /// of partial sums beside their totals, and about 36 more.
+  /// Where a second warpgroup is missing or too quickly done to hide a product's latency, each has two in flight.
+  [[nodiscard]] OCTAD_INLINE constexpr int stages_at_once() const { return tokens * rows <= kStripRows * 128 ? 2 : 1; }
+
+  /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need their
+  /// totals, the partial sums in flight, and about 24 more.
   [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
-    const int wanted = (strips_per_group() + 1) * rows / 2 + 36;
-    return round_up(ceil_div(round_up(wanted, 8) * consumer_groups() + kProducerRegisters, consumer_groups() + 1), 8);
+    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + 24;
+    const int each = round_up(wanted < kFewestConsumerRegisters ? kFewestConsumerRegisters : wanted, 8);
+    return round_up(ceil_div(each * consumer_groups() + kProducerRegisters * producer_groups(), groups()), 8);
   }
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_registers() const {
-    return (launch_registers() * (consumer_groups() + 1) - kProducerRegisters) / consumer_groups() / 8 * 8;
+    return (launch_registers() * groups() - kProducerRegisters * producer_groups()) / consumer_groups() / 8 * 8;
   }
 
   /// Tiles start at multiples of `rows`, so each run of this many of their rows lies in one block of scales.

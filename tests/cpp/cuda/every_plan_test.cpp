@@ -152,6 +152,7 @@ TEST_P(EveryPlan, IsRightAndWithoutASplitGivesTheSameBits) {
   for (const sm90::Plan& plan : plans) {
     SCOPED_TRACE(sm90::describe(plan) + (plan.stages_input ? ", staged" : ""));
     out.poison();
+    cuda::check(cudaMemset(workspace.get(), GuardedBuffer::kUnwritten, cuda::staging_bytes(product.a)), "fill");
     sm90::run(product, plan, {.workspace = workspace.get()});
     ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
     out.download();
@@ -180,7 +181,8 @@ const Case kTiledCases[] = {{33, 200, 2304, kBF16, true, kBF16},
                             {65, 136, 260, kBF16, true, kFP16, true, Layout::kTransposed}};
 const Case kPersistentCases[] = {{600, 584, 528, kCodes, false, kBF16, true, Layout::kContiguous, 4},
                                  {513, 392, 128, kBF16, true, kFP16, false, Layout::kContiguous, 2},
-                                 {2400, 200, 272, kBF16, true, kBF16, false, Layout::kContiguous, 6}};
+                                 {2400, 200, 384, kBF16, true, kBF16, false, Layout::kContiguous, 6},
+                                 {1400, 392, 640, kFP16, true, kFP16, true, Layout::kContiguous, 4}};
 
 std::string case_name(const testing::TestParamInfo<Case>& info) {
   return std::to_string(info.param.m) + "x" + std::to_string(info.param.n) + "x" + std::to_string(info.param.k);

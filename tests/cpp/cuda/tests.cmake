@@ -1,3 +1,5 @@
+target_sources(octad_tests PRIVATE cuda/plan_test.cpp)
+
 if(TARGET octad_sm90)
   target_sources(octad_tests PRIVATE cuda/every_plan_test.cpp)
   target_link_libraries(octad_tests PRIVATE CUDA::cudart_static)

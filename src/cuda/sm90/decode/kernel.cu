@@ -10,14 +10,13 @@
 // Two blocks fit on an SM, so that the next layer's weights are arriving while this one finishes.
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/decode/chunk.cuh"
-#include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/split_sum.cuh"
+#include "cuda/sm90/stream.cuh"
 
 namespace octad::cuda::sm90 {
 namespace {
 
 constexpr int kConsumerWarps = DecodeLayout::kConsumerThreads / 32;
-using DecodeSum = SplitSum<DecodeLayout::kConsumerThreads>;
 
 // What both roles know of their block.
 struct Work {
@@ -27,50 +26,87 @@ struct Work {
   int first_row;
 };
 
-__device__ __forceinline__ void produce(const KernelParams& p, const Work& work, Ring ring, int already_loaded) {
-  const WeightLoader weights(p, work.first_row, p.rows);
-  const KRange& range = work.range;
+template <int kStrips>
+__device__ __forceinline__ void produce(const KernelParams& p, const Work& work, Ring ring) {
+  const Slab slab{work.first_row, p.rows, work.shared, work.layout.stage_bytes()};
   if (p.trigger == 0) ptx::allow_next_kernel();
-  for (int i = already_loaded; i < min(range.count, already_loaded + p.prefetch); ++i)
-    weights.prefetch(range.first + i);
-  ptx::wait_for_previous_kernel();
-  if (p.trigger == 1) ptx::allow_next_kernel();
-  for (int i = 0; i < range.count; ++i, ring.advance()) {
-    if (i < already_loaded) continue;
-    ring.wait_until_empty();
-    ptx::arrive_expecting(ring.full(), weights.bytes());
-    weights.load({work.shared + ring.stage * work.layout.stage_bytes(), ring.full(), false}, range.first + i);
-  }
-  ptx::allow_next_kernel();
-}
-
-// Fills the ring with packed weights, without waiting for the kernel ahead. Returns how many stages that took.
-__device__ __forceinline__ int start_loading(const KernelParams& p, const Work& work, const Ring& ring) {
-  const int count = WeightLoader::is_packed(p) ? min(p.stages, work.range.count) : 0;
-  if (ptx::elect_one()) {
-    const WeightLoader weights(p, work.first_row, p.rows);
-    for (int i = 0; i < count; ++i) {
-      ptx::arrive_expecting(ring.full(i), weights.bytes());
-      weights.load({work.shared + i * work.layout.stage_bytes(), ring.full(i), false}, work.range.first + i);
-    }
-  }
-  __syncwarp();
-  return count;
+  wait_for_weights<false>(p, slab, work.range);
+  stream_weights<kStrips + 1, false>(p, slab, work.range, ring);
+  if (p.trigger == 2) ptx::allow_next_kernel();
 }
 
 // A lane has two tokens of two rows. It trades with the lane of the neighbouring row, to store two rows of one token.
-__device__ __forceinline__ void store_transposed(const KernelParams& p, int first_token, int first_row, float4 quad) {
+template <int kQuads>
+__device__ __forceinline__ void store_transposed(const KernelParams& p, int first_token, int first_row,
+                                                 const float4 (&quads)[kQuads]) {
   const bool is_odd_row = lane_index() / 4 % 2 != 0;
-  const int token = first_token + lane_index() % 4 * 2 + (is_odd_row ? 1 : 0);
-  const int row = first_row + lane_index() / 8 * 2;
-  const float upper = __shfl_xor_sync(~0U, is_odd_row ? quad.x : quad.y, 4);
-  const float lower = __shfl_xor_sync(~0U, is_odd_row ? quad.z : quad.w, 4);
-  store_pairs(p, {token, row}, {token, row + 8},
-              is_odd_row ? float4{upper, quad.y, lower, quad.w} : float4{quad.x, upper, quad.z, lower});
+  const auto trade = [&](float first, float second) {
+    const float other = __shfl_xor_sync(~0U, is_odd_row ? first : second, 4);
+    return is_odd_row ? float2{other, second} : float2{first, other};
+  };
+  float2 pairs[kQuads][2];
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    pairs[i][0] = trade(quads[i].x, quads[i].y);
+    pairs[i][1] = trade(quads[i].z, quads[i].w);
+  }
+  store_pairs(p, first_token + lane_index() % 4 * 2 + (is_odd_row ? 1 : 0), first_row + lane_index() / 8 * 2, pairs);
 }
 
+// Adds `kBlocks` blocks of 128 terms, from the chunk's block `first` on. A product this narrow is mostly latency, so
+// all of them are started before the first is awaited.
+//
 // Strip s of warpgroup g is rows 128s + 64g on. A strip that reaches past the block's rows reads on into the next
 // stage, or the chunk, and those sums are dropped.
+template <int kBlocks, int kStrips, int kRegisters>
+__device__ __forceinline__ void multiply(float (&sums)[kStrips][kRegisters], const float (&weight_scales)[kStrips],
+                                         const Work& work, int group_row, int first, Ring& ring) {
+  constexpr int kTokens = 2 * kRegisters;
+  const uint32_t weights = ptx::tile_handle(work.shared) + group_row * ptx::kHandlesPerRow;
+  const uint32_t tokens = ptx::tile_handle(work.shared + work.layout.chunk_offset());
+  const uint32_t token_scales = work.shared + work.layout.scales_offset() + lane_index() % 4 * 8;
+  float partial[kBlocks][kStrips][kRegisters];
+  uint32_t used[kBlocks];
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i, ring.advance()) {
+    used[i] = ring.empty();
+    ring.wait_until_full();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      ptx::start_product(partial[i][strip],
+                         weights + (ring.stage * work.layout.rows + strip * 2 * kStripRows) * ptx::kHandlesPerRow,
+                         tokens + (first + i) * kTokens * ptx::kHandlesPerRow);
+    }
+  }
+  float factors[kBlocks][kStrips];
+#pragma unroll
+  for (int i = 0; i < kBlocks * kStrips; ++i) {
+    factors[i / kStrips][i % kStrips] = __shfl_sync(~0U, weight_scales[i % kStrips], first + i / kStrips);
+  }
+  ptx::wait_for_products<0>();
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    if (lane_index() == 0) ptx::arrive(used[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) ptx::claim(partial[i][strip]);
+#pragma unroll
+    for (int quad = 0; quad < kRegisters / 4; ++quad) {
+      const float2 scales = ptx::load_float2(token_scales + ((first + i) * kTokens + 8 * quad) * 4);
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+        for (int j = 4 * quad; j < 4 * quad + 4; ++j) {
+          sums[strip][j] =
+              fmaf(partial[i][strip][j], (j % 2 == 0 ? scales.x : scales.y) * factors[i][strip], sums[strip][j]);
+        }
+      }
+    }
+  }
+}
+
 template <int kTokens, int kStrips, DType kInput>
 __device__ __forceinline__ void consume(const KernelParams& p, const Work& work, Ring ring) {
   using Activations = Chunk<kTokens, kInput>;
@@ -101,6 +137,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
   if (warp == 0) prefetch_side_operands(product, work.first_row, p.rows, work.range);
   ptx::wait_for_previous_kernel();
   fetch(0);
+  if (p.trigger == 1) ptx::allow_next_kernel();
 
   float sums[kStrips][4 * kQuads] = {};
   for (int done = 0; done < work.range.count; done += Activations::kBlocks) {
@@ -115,50 +152,30 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
     if (done + blocks < work.range.count) fetch(done + blocks);
     if (group_row >= p.rows) continue;
 
+    constexpr int kAtOnce = kStrips == 1 ? 2 : 1;
+    int block = 0;
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block, ring.advance()) {
-      const uint32_t weights = work.shared + ring.stage * work.layout.stage_bytes() + group_row * kBlockSize;
-      const uint32_t tokens = ptx::tile_handle(token_tiles + block * Activations::kTileBytes);
-      ring.wait_until_full();
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        float partial[4 * kQuads];
-        ptx::start_product(partial, ptx::tile_handle(weights + strip * 2 * kStripRows * kBlockSize), tokens);
-        const float weight_scale = __shfl_sync(~0U, weight_scales[strip], block);
-        const auto scales_of = [&](int quad) {
-          const float2 pair = ptx::load_float2(token_scales + (block * kTokens + 8 * quad + lane_index() % 4 * 2) * 4);
-          return float2{pair.x * weight_scale, pair.y * weight_scale};
-        };
-        float2 scales = scales_of(0);
-        ptx::finish_product<0>(partial);
-        if (strip == kStrips - 1 && lane_index() == 0) ptx::arrive(ring.empty());
-#pragma unroll
-        for (int quad = 0; quad < kQuads; ++quad) {
-          if (quad > 0) scales = scales_of(quad);
-#pragma unroll
-          for (int i = 4 * quad; i < 4 * quad + 4; ++i) {
-            sums[strip][i] = fmaf(partial[i], i % 2 == 0 ? scales.x : scales.y, sums[strip][i]);
-          }
-        }
-      }
-    }
+    for (; block + kAtOnce <= blocks; block += kAtOnce)
+      multiply<kAtOnce>(sums, weight_scales, work, group_row, block, ring);
+    if (kAtOnce > 1 && block < blocks) multiply<1>(sums, weight_scales, work, group_row, block, ring);
   }
 
   const int fragments = p.rows / kFragmentRows;
-  DecodeSum total(p, work.shared, ring.sum_barrier(), work.range.rank);
-  total.begin(fragments * kQuads);
+  const SplitSum<DecodeLayout::kConsumerThreads, kQuads> total(p, work.shared, ring.sum_barrier(), work.range.rank,
+                                                               fragments);
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
     const int fragment = strip * kConsumerWarps + warp;
     if (fragment < fragments) total.contribute(fragment, sums[strip]);
   }
-  total.collect([&](int quad, float4 result) {
-    store_transposed(p, quad % kQuads * 8, work.first_row + quad / kQuads * kFragmentRows, result);
+  total.collect([&](int fragment, int first_quad, const auto& quads) {
+    store_transposed(p, 8 * first_quad, work.first_row + fragment * kFragmentRows, quads);
   });
 }
 
 template <int kTokens, int kStrips, DType kInput>
-__global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __grid_constant__ KernelParams p) {
+__global__ void __maxnreg__(DecodeLayout::registers(kTokens, kStrips))
+    decode_product(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   const Work work{ptx::shared_address(shared_memory), DecodeLayout{p.rows, p.stages}, KRange(p),
                   static_cast<int>(ptx::cluster_index()) * p.rows};
@@ -168,10 +185,9 @@ __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __gri
   __syncthreads();
 
   if (is_producer) {
-    const int already_loaded = start_loading(p, work, ring);
-    if (ptx::elect_one()) produce(p, work, ring, already_loaded);
+    if (ptx::elect_one()) produce<kStrips>(p, work, ring);
     __syncwarp();
-    DecodeSum::pass(p.splits);
+    pass_split_sum(p);
   } else {
     consume<kTokens, kStrips, kInput>(p, work, ring);
   }

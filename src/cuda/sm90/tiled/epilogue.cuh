@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/elements.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/sm90/pipeline.cuh"
 

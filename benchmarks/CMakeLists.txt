@@ -1,0 +1,12 @@
+if(TARGET OpenMP::OpenMP_CXX)
+  add_library(read_loop MODULE read_loop.cpp)
+  target_link_libraries(read_loop PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+if(TARGET octad_sm90)
+  add_executable(sweep_plans sweep_plans.cu)
+  target_include_directories(sweep_plans PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(sweep_plans PRIVATE ${OCTAD_NVCC_OPTIONS})
+  target_link_libraries(sweep_plans PRIVATE octad)
+  set_target_properties(sweep_plans PROPERTIES CUDA_ARCHITECTURES 90-real)
+endif()

@@ -1,0 +1,104 @@
+"""Times the block-FP8 layer and product on a GPU, beside their peers: python benchmarks/linear_gpu.py --help"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import octad
+from gpu_peers import cublas_block_product, deep_gemm_calls
+from report import Report
+from shapes import GPU_MODELS, GPU_TOKENS, MODELS, shapes_of
+from timing import Contender, Timing, copies_for, host_time, keep_fastest, measure
+from weights import Weights
+
+# An H100 SXM's attainable rates: bytes, and FP8 operations, in a microsecond.
+MEMORY_RATE = 3.1e6
+FP8_RATE = 1580e6
+
+# Up to here, layers are also timed with an ordinary kernel before each, which rewrites their input.
+DECODE_TOKENS = 128
+SPACED = "spaced "
+
+RATIOS = [
+    ("octad layer", "DeepGEMM layer"),
+    (SPACED + "octad layer", SPACED + "DeepGEMM layer"),
+    ("octad layer", "cuBLASLt layer"),
+    ("octad layer", "bf16"),
+    ("octad layer", "limit"),
+    ("octad layer", "octad layer, batch-invariant"),
+    ("octad product", "DeepGEMM product"),
+    ("octad product", "cuBLASLt product"),
+]
+
+
+def contenders_for(x: Tensor, weights: Weights) -> dict[str, Contender]:
+    m = x.shape[0]
+    copies = copies_for(weights.exact.numel(), at_least=32 if m < 2048 else 8)
+    a = octad.quantize(x, "e4m3:1x128")
+
+    def after(first: Callable[[], object], call: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
+        return lambda i: (first(), call(i))[1]
+
+    calls = {
+        "octad layer": lambda i: weights.layers[i](x),
+        "octad layer, batch-invariant": lambda i: weights.invariant_layer(i, x),
+        "octad product": lambda i: octad.matmul(a, weights.plain[i], out_dtype=torch.bfloat16),
+        **deep_gemm_calls(x, a, weights.plain),
+    }
+    if cublas := cublas_block_product(a, weights.plain):
+        calls["cuBLASLt product"] = cublas
+        calls["cuBLASLt layer"] = after(lambda: octad.quantize(x, "e4m3:1x128"), cublas)
+    if m <= DECODE_TOKENS:
+        for name in [name for name in calls if name == "octad layer" or name.startswith("DeepGEMM layer")]:
+            calls[SPACED + name] = after(lambda: x.mul_(1), calls[name])
+
+    expected = a.dequantize(torch.float32) @ weights.exact.t()
+    contenders = {name: Contender(call, copies, expected) for name, call in calls.items()}
+    contenders["bf16"] = Contender(lambda i: x @ weights.bf16[i].t(), copies, x.float() @ weights.exact.t())
+    if m <= DECODE_TOKENS:
+        contenders["the spacing kernel alone"] = Contender(lambda _: x.mul_(1), copies)
+    return contenders
+
+
+def time_shape(m: int, weights: Weights) -> dict[str, Timing]:
+    n, k = weights.exact.shape
+    timings = measure(contenders_for(torch.randn(m, k, device="cuda", dtype=torch.bfloat16), weights), "cuda")
+    timings = keep_fastest(timings, "DeepGEMM layer", SPACED + "DeepGEMM layer")
+    timings["limit"] = Timing(max((n * k + m * k + 2 * m * n) / MEMORY_RATE, 2 * m * n * k / FP8_RATE), 0)
+    return timings
+
+
+def print_host_times(tokens: list[int]) -> None:
+    layer = octad.nn.Linear.from_float(torch.nn.Linear(4096, 4096, bias=False, device="cuda"), "fp8-block")
+    print("\nHost time of an eager layer(x), 4096x4096")
+    for m in tokens:
+        x = torch.randn(m, 4096, device="cuda", dtype=torch.bfloat16)
+        print(f"M = {m}: {host_time(functools.partial(layer, x)).us:.1f} us")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=GPU_MODELS, help="whose layer shapes to time")
+    parser.add_argument("--tokens", nargs="+", type=int, default=GPU_TOKENS, help="the values of M")
+    parser.add_argument("--json", type=Path, help="where to write every timing")
+    options = parser.parse_args()
+
+    report = Report("cuda", options.json)
+    for n, k in shapes_of(options.models):
+        weights = Weights(n, k, "cuda", copies_for(n * k, at_least=32))
+        for m in options.tokens:
+            report.add(m, n, k, time_shape(m, weights), plan=octad.explain(weights.layers[0], m))
+        del weights
+        torch.cuda.empty_cache()
+    report.print_times()
+    report.print_ratios(RATIOS)
+    print_host_times(options.tokens)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

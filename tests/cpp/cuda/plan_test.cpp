@@ -1,0 +1,129 @@
+// Kernel selection, on made-up devices: no GPU is needed.
+#include "cuda/sm90/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <set>
+
+#include "cuda/sm90/cost.h"
+#include "support/random.h"
+
+namespace octad::cuda::sm90 {
+namespace {
+
+constexpr DeviceProperties kH100{90, 132, 233472, 50 << 20, 3352320, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr DeviceProperties kH20{90, 78, 233472, 60 << 20, 4022784, {0, 78, 39, 23, 16, 14, 8, 7, 7}};
+// A slice of a GPU, on which large clusters do not fit.
+constexpr DeviceProperties kSlice{90, 6, 233472, 6 << 20, 400000, {0, 6, 3, 2, 1, 1, 1, 0, 0}};
+
+Problem layer(int m, int n, int k) { return {m, n, k, Input::kFusableFloats, true, true, false}; }
+
+Problem random_problem(test::Random& random) {
+  const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
+  const int n = extent(16);
+  return {.m = extent(14),
+          .n = n,
+          .k = random.below(2) == 0 ? extent(15) : 128 * extent(8),
+          .input = static_cast<Input>(random.below(3)),
+          .has_packed_weights = random.below(2) == 0,
+          .has_tma_output = random.below(4) != 0,
+          .batch_invariant = random.below(4) == 0};
+}
+
+void expect_fits_hardware(const Plan& plan, const DeviceProperties& device) {
+  EXPECT_LE(plan.shared_bytes(), 227 * 1024);
+  EXPECT_GE(plan.blocks_per_sm(device), 1);
+  EXPECT_GE(plan.stages, 2);
+  EXPECT_LE(plan.stages, kMaxStages);
+  EXPECT_GT(device.resident_clusters.at(plan.cluster_blocks()), 0);
+  EXPECT_EQ(plan.blocks % plan.cluster_blocks(), 0);
+}
+
+void expect_covers(const Plan& plan, const Problem& problem) {
+  const int64_t tiles = int64_t{ceil_div(problem.m, plan.tile().tokens)} * ceil_div(problem.n, plan.rows);
+  EXPECT_TRUE(plan.is_persistent || plan.blocks >= tiles * plan.splits);
+  EXPECT_LE(plan.splits, ceil_div(problem.k, 128));
+  EXPECT_TRUE(plan.splits == 1 || !problem.batch_invariant);
+  EXPECT_TRUE(plan.stages_input || problem.input != Input::kStaged);
+  if (plan.tile().family == Family::kDecode) {
+    EXPECT_LE(problem.m, plan.tile().tokens);
+    EXPECT_EQ(problem.k % 8, 0);
+    EXPECT_LE(sum_buffer_bytes(plan.tile().tokens, plan.rows), (DecodeLayout{plan.rows, plan.stages}.scales_offset()));
+    return;
+  }
+  EXPECT_TRUE(plan.stages_input || problem.input == Input::kCodes);
+  const int ring_bytes = plan.stages * (plan.tile().tokens + plan.rows) * 128;
+  if (plan.splits > 1 || !problem.has_tma_output) {
+    EXPECT_FALSE(plan.is_persistent);
+    EXPECT_EQ(plan.sharing, Sharing::kNone);
+    EXPECT_LE(sum_buffer_bytes(plan.tile().tokens, plan.rows), ring_bytes);
+  } else if (!plan.is_persistent) {
+    EXPECT_LE(plan.tile().tokens * plan.rows * 2, ring_bytes);
+  }
+}
+
+TEST(HopperPlan, EveryProblemHasPlansAndAllAreSound) {
+  test::Random random;
+  for (int round = 0; round < 300; ++round) {
+    const Problem problem = random_problem(random);
+    for (const DeviceProperties& device : {kH100, kH20, kSlice}) {
+      SCOPED_TRACE(testing::Message() << problem.m << "x" << problem.n << "x" << problem.k << " on "
+                                      << device.sm_count);
+      const std::vector<Plan> plans = legal_plans(problem, device);
+      ASSERT_FALSE(plans.empty());
+      for (const Plan& plan : plans) {
+        expect_fits_hardware(plan, device);
+        expect_covers(plan, problem);
+        const double us = estimate_us(problem, plan, device);
+        ASSERT_TRUE(std::isfinite(us) && us > 0) << describe(plan);
+      }
+    }
+  }
+}
+
+TEST(HopperPlan, TheLargestExtentsDoNotOverflow) {
+  constexpr int kLargest = 0x7fffffff - 1023;
+  for (const Problem& problem : {layer(kLargest, 8, 16), layer(1, kLargest, 16), layer(1, 8, kLargest)}) {
+    const Plan plan = choose_plan(problem, kH100);
+    EXPECT_GT(plan.blocks, 0);
+    expect_fits_hardware(plan, kH100);
+  }
+}
+
+TEST(HopperPlan, OneTokenIsQuantizedInsideADecodeKernel) {
+  const Plan plan = choose_plan(layer(1, 4096, 4096), kH100);
+  EXPECT_EQ(plan.tile().family, Family::kDecode);
+  EXPECT_FALSE(plan.stages_input);
+}
+
+TEST(HopperPlan, NarrowWeightsAreSplitAlongK) { EXPECT_GT(choose_plan(layer(16, 512, 16384), kH100).splits, 2); }
+
+TEST(HopperPlan, ManyTokensKeepEverySmOfTheDeviceBusy) {
+  for (const DeviceProperties& device : {kH100, kH20, kSlice}) {
+    const Plan plan = choose_plan(layer(8192, 8192, 8192), device);
+    EXPECT_TRUE(plan.is_persistent);
+    EXPECT_EQ(plan.blocks, device.sm_count);
+    EXPECT_GE(plan.tile().tokens * plan.rows, 128 * 192);
+  }
+}
+
+TEST(HopperPlan, EveryCompiledTileIsChosenForSomeLayer) {
+  std::set<int> chosen;
+  for (const int m : {1, 16, 32, 48, 128, 200, 384, 512, 1024, 1500, 4096}) {
+    for (int n = 512; n <= 32768; n += n < 8192 ? 320 : 2048) {
+      for (const int k : {1024, 7168}) {
+        Problem problem = layer(m, n, k);
+        chosen.insert(choose_plan(problem, kH100).instance);
+        problem.batch_invariant = true;
+        chosen.insert(choose_plan(problem, kH100).instance);
+      }
+    }
+  }
+  for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {
+    EXPECT_TRUE(chosen.contains(instance)) << kTiles.at(instance).tokens << "x" << kTiles.at(instance).rows;
+  }
+}
+
+}  // namespace
+}  // namespace octad::cuda::sm90
