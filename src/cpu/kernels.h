@@ -25,6 +25,9 @@ constexpr int kInterleaveCols = 32;
 constexpr int kMaxTilePanels = 4;
 constexpr int kMaxTileTokens = 12;
 
+/// The most panels in `Tile::decoded`, which has to stay in L1.
+constexpr int kMaxDecodedPanels = 2;
+
 /// Floats from one token's sums to the next one's.
 constexpr int kSumsStride = kMaxTilePanels * kPanelRows;
 

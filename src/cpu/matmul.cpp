@@ -3,13 +3,13 @@
 //   for each block of K                  the task's sums stay in L1 or L2
 //     for each tile of panels            the block's activations stay in L2
 //       streaming: multiply all tokens
-//       blocked:   decode into L1, then multiply tile after tile of tokens
+//       blocked:   multiply a first tile of tokens, keep the decoded weights in L1, then multiply the other tiles
 //   add the bias, round and store
 //
-// One thread sums an output over all of K, in an order that no plan changes. So the bits depend neither on the number
-// of threads nor on the other tokens.
+// One thread sums an output over all of K, in the same order for both methods and any tile. So the bits depend neither
+// on the number of threads nor on the other tokens. `Method::kDot` has an order of its own, and is not planned in
+// batch-invariant mode.
 #include <algorithm>
-#include <limits>
 
 #include "cpu/activations.h"
 #include "cpu/backend.h"
@@ -63,14 +63,14 @@ class Worker {
     tile.activations = pass_.activations.block(col / kBlockSize, first_token_);
     tile.decoded = decoded_;
     tile.scales = scales_;
-    tile.sums = sums_ + int64_t{panel} * kPanelRows;
+    tile.sums = sums_ + panel * kPanelRows;
     tile.depth = static_cast<int>(round_up(cols, cpu_panels::kColMultiple));
     tile.prefetch_offset_bytes = prefetch_offset(panel, col);
     for (int slot = 0; slot < plan_.tile_panels; ++slot) {
       // Past the last panel a tile repeats its first one. Those sums are never stored.
       const bool exists = panel + slot < panels_;
       tile.codes[slot] = exists ? find_codes(panel + slot, col, slot) : tile.codes[0];
-      load_scales(exists ? panel + slot : panel, col, scales_ + int64_t{slot} * kPanelRows);
+      load_scales(exists ? panel + slot : panel, col, scales_ + slot * kPanelRows);
     }
     if (plan_.method == Method::kStreaming) return kernels_.streaming[tokens_ - 1].run(tile);
 
@@ -81,8 +81,8 @@ class Worker {
     for (int i = 0; i < tiles; ++i) {
       const int tokens = i < short_tiles ? height : height + 1;
       (i == 0 ? kernels_.blocked_first : kernels_.blocked_rest)[tokens - 1].run(tile);
-      tile.activations += int64_t{tokens} * kBlockSize;
-      tile.sums += int64_t{tokens} * kSumsStride;
+      tile.activations += tokens * kBlockSize;
+      tile.sums += tokens * kSumsStride;
     }
   }
 
@@ -151,8 +151,7 @@ class Worker {
     }
     for (int panel = 0; panel < panels_; ++panel) {
       for (int row = 0; nan_rows_[panel] >> row != 0; ++row) {
-        if ((nan_rows_[panel] >> row & 1) != 0)
-          addends[panel * kPanelRows + row] = std::numeric_limits<float>::quiet_NaN();
+        if ((nan_rows_[panel] >> row & 1) != 0) addends[panel * kPanelRows + row] = float_from_bits(kFloatNanBits);
       }
     }
     for (int64_t token = 0; token < tokens_; ++token) {
@@ -177,7 +176,7 @@ class Worker {
 
   alignas(kCacheLineBytes) float scales_[kSumsStride];
   alignas(kCacheLineBytes) uint8_t gathered_[kMaxTilePanels][kPanelBlockCodes];
-  alignas(kCacheLineBytes) float decoded_[2 * kPanelBlockCodes];
+  alignas(kCacheLineBytes) float decoded_[kMaxDecodedPanels * kPanelBlockCodes];
   alignas(kCacheLineBytes) float sums_[kMaxTaskTokens * kSumsStride];
 };
 

@@ -23,6 +23,7 @@ template <class V, class Tiling>
 consteval Kernels make_table(decltype(Kernels::interleave) interleave) {
   constexpr int kPanels = Tiling::kBlockedPanels;
   constexpr int kStreamingTokens = std::size(Tiling::kStreamingPanels);
+  static_assert(kPanels <= kMaxDecodedPanels && Tiling::kDotTokens <= kMaxDotTokens);
   Kernels table{};
   table.convert = convert<V>;
   table.finish = finish<V>;
