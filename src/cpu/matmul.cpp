@@ -68,10 +68,9 @@ class Worker {
     tile.prefetch_offset_bytes = prefetch_offset(panel, col);
     for (int slot = 0; slot < plan_.tile_panels; ++slot) {
       // Past the last panel a tile repeats its first one. Those sums are never stored.
-      const bool exists = panel + slot < panels_;
-      tile.codes[slot] = exists ? find_codes(panel + slot, col, slot) : tile.codes[0];
-      load_scales(exists ? panel + slot : panel, col, scales_ + slot * kPanelRows);
+      tile.codes[slot] = panel + slot < panels_ ? find_codes(panel + slot, col, slot) : tile.codes[0];
     }
+    load_scales(panel, col);
     if (plan_.method == Method::kStreaming) return kernels_.streaming[tokens_ - 1].run(tile);
 
     // Tiles share the tokens evenly: a short one has too few sums to keep the FMA units busy.
@@ -132,12 +131,15 @@ class Worker {
     for (int64_t col = 0; saw_nan && col < codes.cols; col += kBlockSize) find_codes(0, col, 0);
   }
 
-  void load_scales(int panel, int64_t col, float* scales) const {
+  void load_scales(int panel, int64_t col) {
+    static_assert(kBlockSize % kSumsStride == 0, "a tile lies within one square block");
     const int64_t row = (first_panel_ + panel) * kPanelRows;
     const float* first = w_.scale_at(row, col / kBlockSize);
-    if (w_.block_rows != 1) return std::fill(scales, scales + kPanelRows, *first);
-    const int64_t last = std::min<int64_t>(kPanelRows, w_.values.rows - row) - 1;
-    for (int64_t i = 0; i < kPanelRows; ++i) scales[i] = first[std::min(i, last) * w_.scales.row_stride];
+    if (w_.block_rows != 1) return std::fill(scales_, scales_ + kSumsStride, float{*first});
+    const int64_t last = w_.values.rows - 1 - row;
+    for (int64_t i = 0; i < plan_.tile_panels * kPanelRows; ++i) {
+      scales_[i] = first[std::min(i, last) * w_.scales.row_stride];
+    }
   }
 
   void store_results() const {

@@ -1,6 +1,7 @@
 #include "cpu/panels.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "cpu/views.h"
@@ -10,24 +11,29 @@ namespace {
 
 using cpu_panels::offset_in_panel;
 
-bool is_nan(uint8_t code) { return (code & kE4M3Nan) == kE4M3Nan; }
-
 RowMask find_nan_rows(const uint8_t* panel, int64_t bytes) {
-  uint8_t found[2 * kPanelRows] = {};
-  for (int64_t pair = 0; pair < bytes; pair += sizeof found) {
-    for (int i = 0; i < 2 * kPanelRows; ++i) found[i] |= static_cast<uint8_t>(is_nan(panel[pair + i]));
-  }
+  // The usual answer comes from a loop that the compiler vectorizes.
+  uint8_t largest = 0;
+  for (int64_t i = 0; i < bytes; ++i) largest = std::max<uint8_t>(largest, panel[i] & kE4M3Nan);
+  if (largest != kE4M3Nan) return 0;
   RowMask rows = 0;
-  for (int i = 0; i < 2 * kPanelRows; ++i) rows |= found[i] << (i / 2);
+  for (int64_t i = 0; i < bytes; ++i) {
+    if ((panel[i] & kE4M3Nan) == kE4M3Nan) rows |= 1 << (i / 2 % kPanelRows);
+  }
   return rows;
 }
 
 // For a transposed matrix, where a panel only has to zip two columns.
-void zip_columns(const uint8_t* __restrict even, const uint8_t* __restrict odd, uint8_t* __restrict pairs) {
-  for (int64_t row = 0; row < kPanelRows; ++row) {
-    pairs[2 * row] = even[row];
-    pairs[2 * row + 1] = odd[row];
-  }
+void zip_columns(const uint8_t* even, const uint8_t* odd, uint8_t* pairs) {
+  static_assert(std::endian::native == std::endian::little);
+  using Column = uint8_t __attribute__((vector_size(kPanelRows)));
+  using Words = uint16_t __attribute__((vector_size(2 * kPanelRows)));
+  Column low;
+  Column high;
+  memcpy(&low, even, sizeof low);
+  memcpy(&high, odd, sizeof high);
+  const Words words = __builtin_convertvector(low, Words) | __builtin_convertvector(high, Words) << 8;
+  memcpy(pairs, &words, sizeof words);
 }
 
 // By value: a store of bytes may alias anything, and would make the compiler read the strides again.
