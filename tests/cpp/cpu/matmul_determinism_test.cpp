@@ -13,6 +13,7 @@
 namespace octad::test {
 namespace {
 
+using MatmulDeterminism = EveryIsa;
 OCTAD_TEST_EVERY_ISA(MatmulDeterminism);
 
 Tensor some_rows(Tensor tensor, int64_t first, int64_t count, int64_t step = 1) {

@@ -11,6 +11,7 @@
 namespace octad::test {
 namespace {
 
+using MatmulNumbers = EveryIsa;
 OCTAD_TEST_EVERY_ISA(MatmulNumbers);
 
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();

@@ -9,6 +9,7 @@
 namespace octad::test {
 namespace {
 
+using MatmulShapes = EveryIsa;
 OCTAD_TEST_EVERY_ISA(MatmulShapes);
 
 void expect_solved_packed_and_strided(int64_t m, int64_t n, int64_t k) {

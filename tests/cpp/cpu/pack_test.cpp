@@ -8,6 +8,7 @@
 namespace octad::test {
 namespace {
 
+using Pack = EveryIsa;
 OCTAD_TEST_EVERY_ISA(Pack);
 
 // All 256 codes, the NaNs too.

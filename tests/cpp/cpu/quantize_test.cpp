@@ -11,7 +11,9 @@
 namespace octad::test {
 namespace {
 
+using Quantize = EveryIsa;
 OCTAD_TEST_EVERY_ISA(Quantize);
+using Dequantize = EveryIsa;
 OCTAD_TEST_EVERY_ISA(Dequantize);
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();

@@ -84,8 +84,8 @@ class EveryIsa : public testing::TestWithParam<cpu::Isa> {
   ScopedIsa isa_{isa_name().c_str()};
 };
 
+/// `Suite` is another name for `EveryIsa`.
 #define OCTAD_TEST_EVERY_ISA(Suite) \
-  using Suite = EveryIsa;           \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512), name_of_isa)
 
 }  // namespace octad::test
