@@ -11,6 +11,9 @@ import octad
 
 Call = Callable[[int], Tensor]
 
+# SGLang divides with fast math, so it breaks some ties the other way.
+SGLANG_TOLERANCE = 2e-2
+
 
 def _column_major(scales: Tensor) -> Tensor:
     """The layout that cuBLASLt and DeepGEMM want, with room for a multiple of 4 rows."""

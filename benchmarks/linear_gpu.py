@@ -3,13 +3,14 @@
 import argparse
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import octad
-from gpu_peers import cublas_block_product, deep_gemm_calls
+from gpu_peers import SGLANG_TOLERANCE, cublas_block_product, deep_gemm_calls
 from report import Report
 from shapes import GPU_MODELS, GPU_TOKENS, MODELS, shapes_of
 from timing import Contender, Timing, copies_for, host_time, keep_fastest, measure
@@ -58,6 +59,7 @@ def contenders_for(x: Tensor, weights: Weights) -> dict[str, Contender]:
 
     expected = a.dequantize(torch.float32) @ weights.exact.t()
     contenders = {name: Contender(call, copies, expected) for name, call in calls.items()}
+    contenders |= {name: replace(each, tolerance=SGLANG_TOLERANCE) for name, each in contenders.items() if "DeepGEMM layer" in name}
     contenders["bf16"] = Contender(lambda i: x @ weights.bf16[i].t(), copies, x.float() @ weights.exact.t())
     if m <= DECODE_TOKENS:
         contenders["the spacing kernel alone"] = Contender(lambda _: x.mul_(1), copies)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import octad
-from gpu_peers import sglang_quantizers
+from gpu_peers import SGLANG_TOLERANCE, sglang_quantizers
 from report import Report
 from timing import Contender, Timing, copies_for, keep_fastest, measure
 
@@ -27,16 +27,14 @@ def time_rows(m: int, device: str) -> dict[str, Timing]:
     copies = min(copies_for(2 * m * WIDTH, at_least=8 if device == "cuda" else 2), MOST_COPIES)
     xs = [torch.randn(m, WIDTH, device=device, dtype=torch.bfloat16) for _ in range(copies)]
     expected = quantize_in_torch(xs[-1])[0].float()
-    calls = {
-        "octad": lambda i: octad.quantize(xs[i], "e4m3:1x128").codes,
-        "eager torch": lambda i: quantize_in_torch(xs[i])[0],
+    contenders = {
+        "octad": Contender(lambda i: octad.quantize(xs[i], "e4m3:1x128").codes, copies, expected),
+        "eager torch": Contender(lambda i: quantize_in_torch(xs[i])[0], copies, expected),
     }
     if device == "cuda":
         for version, quantize in sglang_quantizers(xs[0]).items():
-            calls[f"SGLang {version}"] = lambda i, quantize=quantize: quantize(xs[i])[0]
-    return keep_fastest(
-        measure({name: Contender(call, copies, expected) for name, call in calls.items()}, device), "SGLang"
-    )
+            contenders[f"SGLang {version}"] = Contender(lambda i, quantize=quantize: quantize(xs[i])[0], copies, expected, SGLANG_TOLERANCE)
+    return keep_fastest(measure(contenders, device), "SGLang")
 
 
 def main() -> None:

@@ -180,8 +180,7 @@ void report(const sm90::Problem& problem, const sm90::Plan& plan, double us, con
   printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.3f,%s,%d,%d,%d,%d,%d,%.3f\n", problem.m, problem.n, problem.k,
          problem.has_packed_weights, plan.tile().family == sm90::Family::kDecode, plan.tile().tokens, plan.rows,
          plan.splits, static_cast<int>(plan.sharing), plan.stages, plan.blocks, plan.stages_input + plan.tile().rolls,
-         plan.blocks_per_sm(properties(0)), us, tag, plan.prefetch, plan.trigger, plan.lookahead_mb,
-         plan.bulk_scales + (plan.evict >> 1) * 10, plan.band_tokens, between_us);
+         plan.blocks_per_sm(properties(0)), us, tag, 0, 2, plan.order, plan.hint, plan.band_tokens, between_us);
 }
 
 void sweep(const Bench& bench, int top) {
@@ -213,41 +212,9 @@ void sweep(const Bench& bench, int top) {
     const auto go = [&](sm90::Plan p) {
       report(problem, p, bench.time_us(p, 1e9), "knob", problem.m <= 256 ? bench.time_us(p, 0, true) : 0);
     };
-    for (int trigger : {0, 1, 2})
-      for (int prefetch : {0, 4})
-        for (int mb : {0, 8}) {
-          if ((mb && (!plan.stages_input || prefetch || problem.m < 32)) ||
-              (problem.m > 256 && (trigger == 1 || prefetch == 12 || mb == 16)))
-            continue;
-          sm90::Plan p = plan;
-          p.trigger = trigger;
-          p.prefetch = prefetch;
-          p.lookahead_mb = mb;
-          go(p);
-        }
-    {
-      sm90::Plan p = plan;
-      p.bulk_scales = 1;
-      go(p);
-      p.bulk_scales = 2;
-      go(p);
-    }
-    if (problem.m > 256)
-      for (int e : {3, 5, 7}) {
-        sm90::Plan p = plan;
-        p.evict = e;
-        go(p);
-      }
-    if (problem.m > 1024)
-      for (int g : {1024, 4096}) {
-        sm90::Plan p = plan;
-        p.band_tokens = g;
-        if (plan.tile().rolls) {
-          p.band_tokens = g == 1024 ? 512 : 2048;
-          p.head_tokens = g == 1024 ? 512 : 2048;
-        }
-        go(p);
-      }
+    for (int hint : {0, 1, 2, 3}) { sm90::Plan p = plan; p.hint = hint; go(p); }
+    if (problem.m > 64 && problem.m < 1024) { sm90::Plan p = plan; p.order = 1; go(p); }
+    if (problem.m > 1024 && !plan.tile().rolls) for (int g : {1024, 4096}) { sm90::Plan p = plan; p.band_tokens = g; go(p); }
   }
 }
 

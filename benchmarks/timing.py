@@ -20,6 +20,8 @@ class Contender:
     call: Callable[[int], object]
     copies: int
     expected: torch.Tensor | None = None
+    # In relative L2. Rounding the output to bf16 gives 1.7e-3, and rounding the weights too 2.4e-3.
+    tolerance: float = 3e-3
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,7 @@ def _check(name: str, contender: Contender) -> None:
         return
     assert isinstance(result, torch.Tensor)
     error = (result.float() - contender.expected).norm() / contender.expected.norm()
-    # Rounding to bf16 gives 1.7e-3; a peer that rounds its weights, or quantizes with fast math, a little more.
-    if not error < 5e-3:
+    if not error < contender.tolerance:
         raise ArithmeticError(f"{name} is wrong: its relative error is {error:.1e}")
 
 

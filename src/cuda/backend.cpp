@@ -85,7 +85,7 @@ void matmul(int device, const Product& product, const Context& context) {
   if (route.plan) return sm90::run(product, *route.plan, context);
   const Queue queue = queue_of(device, context);
   Product ready = product;
-  if (route.stages_input) ready.a = stage_activations(product.a, product.m(), context.workspace, {}, queue).a;
+  if (route.stages_input) ready.a = stage_activations(product.a, product.m(), context.workspace, queue).a;
   sm80::launch_general(ready, queue);
 }
 

@@ -5,7 +5,6 @@
 #include <type_traits>
 
 #include "cuda/elements.cuh"
-#include "cuda/ptx/cache.cuh"
 #include "formats/gpu_tiles.h"
 #include "formats/operands.h"
 
@@ -32,26 +31,12 @@ struct Piece {
     return bit_cast<Piece>(vectors);
   }
 
-  static __device__ __forceinline__ Piece load_aligned(const void* source, uint64_t cache_policy) {
-    uint4 vectors[kWords / 4];
-#pragma unroll
-    for (int i = 0; i < kWords / 4; ++i)
-      vectors[i] = ptx::load_global(static_cast<const uint4*>(source) + i, cache_policy);
-    return bit_cast<Piece>(vectors);
-  }
-
   /// Gives zeros beyond the matrix. `col` is a multiple of 8; `aligned` is `has_aligned_rows(matrix, kAlignmentBytes)`.
   static __device__ __forceinline__ Piece load(const Matrix& matrix, int64_t row, int64_t col, bool aligned) {
-    return load(matrix, row, col, aligned, [](const void* source) { return load_aligned(source); });
-  }
-
-  template <class LoadWhole>
-  static __device__ __forceinline__ Piece load(const Matrix& matrix, int64_t row, int64_t col, bool aligned,
-                                               const LoadWhole& load_whole) {
     Piece piece{};
     if (row >= matrix.rows) return piece;
     if (aligned && col + kPieceElements <= matrix.cols) {
-      return load_whole(static_cast<const Bits*>(matrix.data) + row * matrix.row_stride + col);
+      return load_aligned(static_cast<const Bits*>(matrix.data) + row * matrix.row_stride + col);
     }
 #pragma unroll
     for (int i = 0; i < kPieceElements; ++i) {

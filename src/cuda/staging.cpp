@@ -17,8 +17,7 @@ size_t staging_bytes(const ScaledMatrix& a) {
   return code_bytes(a.values) + scale_count(a.values) * sizeof(float) + counter_count(a.values) * sizeof(uint32_t);
 }
 
-Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Lookahead& lookahead,
-                         const Queue& queue) {
+Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Queue& queue) {
   const Matrix& values = a.values;
   auto* scales = reinterpret_cast<float*>(static_cast<char*>(workspace) + code_bytes(values));
   const Staged staged{{{workspace, DType::kE4M3, values.rows, values.cols, round_up(values.cols, kBlockSize)},
@@ -34,7 +33,7 @@ Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, c
   ScaledMatrix staged_head = staged.a;
   head.rows = staged_head.values.rows = staged_head.scales.rows = rows;
   const int cleared = rows < values.rows ? static_cast<int>(counter_count(values)) : 0;
-  launch_quantize(head, staged_head, {lookahead, staged.counters, cleared}, queue);
+  launch_quantize(head, staged_head, {staged.counters, cleared}, queue);
   return staged;
 }
 

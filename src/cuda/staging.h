@@ -20,7 +20,6 @@ struct Staged {
 };
 
 /// Quantizes the first `rows` of floats to `e4m3:1x128`, or copies all codes and scales.
-Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Lookahead& lookahead,
-                         const Queue& queue);
+Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Queue& queue);
 
 }  // namespace octad::cuda

@@ -14,6 +14,7 @@ auto find_encoder() {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
         "find cuTensorMapEncodeTiled");
+  if (function == nullptr) throw DeviceError("the CUDA driver has no cuTensorMapEncodeTiled");
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 

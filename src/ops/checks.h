@@ -13,7 +13,7 @@
 namespace octad::ops {
 
 /// The most rows or columns of a matrix. GPU tile coordinates are 32-bit, and a last tile reaches past the edge.
-constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
+constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 4096;
 
 /// An argument, or a part of one, as messages name it: `w` or `w.scales`.
 struct Argument {

@@ -83,7 +83,7 @@ REFUSALS = {
     f"from_float: weights: expected format {BLOCKS}, got int8:row": lambda t: Linear.from_float(
         torch.nn.Linear(2, 2), Scheme("int8:row", None)
     ),
-    "explain: tokens: expected an integer from 0 to 2147482624, got -1": lambda t: octad.explain(t.layer, tokens=-1),
+    "explain: tokens: expected an integer from 0 to 2147479552, got -1": lambda t: octad.explain(t.layer, tokens=-1),
     "set_batch_invariant: enabled: expected True or False, got str": lambda t: octad.set_batch_invariant("no"),
 }
 

@@ -174,7 +174,7 @@ class Linear(torch.nn.Module):
 def explain(layer: Linear, tokens: int = 16) -> str:
     """Names the kernel that `layer` runs for that many tokens, then after a colon its plan and the reason."""
     check_type("explain", "layer", layer, Linear, "an octad.nn.Linear")
-    check_int("explain", "tokens", tokens, 0, 2**31 - 1024)
+    check_int("explain", "tokens", tokens, 0, 2**31 - 4096)
     return _native.explain_linear(
         layer._packed.device,
         tokens,

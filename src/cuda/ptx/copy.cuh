@@ -5,9 +5,21 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/cache.cuh"
 
 namespace octad::cuda::ptx {
+
+/// How long L2 keeps what a load brings: briefly for bytes that are read once, so that they push nothing else out.
+/// Bytes that several SMs read must leave the priority unchanged. With `evict_normal`, as with any other, the H100
+/// serves each SM's request on its own, and products that share their tiles take a sixth longer.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
 
 /// Where a load goes. With `kToPair` it lands at the same place, and barrier, in both blocks of a cluster of two.
 struct Destination {
@@ -50,10 +62,6 @@ __device__ __forceinline__ void load_box(const Destination& to, const CUtensorMa
         "l"(&map), "r"(col), "r"(row), "r"(to.barrier), "l"(policy)
         : "memory");
   }
-}
-
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int row, int col) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row));
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {

@@ -16,33 +16,17 @@ constexpr int kTeams = kThreads / kTeamLanes;
 struct QuantizeParams {
   Matrix x;
   ScaledMatrix out;
-  Errands errands;
+  Counters counters;
   bool x_aligned;
   bool codes_aligned;
 };
-
-__device__ __forceinline__ void prefetch(const Lookahead& ahead) {
-  if (threadIdx.x % 32 != 0) return;
-  const int warps = static_cast<int>(min(gridDim.x, 1U << 20)) * (kThreads / 32);
-  const int chunks = ahead.runs * ahead.chunks_per_run;
-  for (int64_t i = int64_t{blockIdx.x} * (kThreads / 32) + threadIdx.x / 32; i < chunks; i += warps) {
-    const int chunk = static_cast<int>(i);
-    const int64_t offset = chunk % ahead.runs * ahead.run_stride_bytes + chunk / ahead.runs * Lookahead::kChunkBytes;
-    if (offset + Lookahead::kChunkBytes <= ahead.total_bytes) {
-      ptx::prefetch_bytes(ahead.data + offset, Lookahead::kChunkBytes);
-    }
-  }
-}
 
 template <DType kType>
 __device__ __forceinline__ void load_group(Piece<kType> (&pieces)[kHalves], const QuantizeParams& p, int64_t row,
                                            int64_t group) {
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    pieces[half] =
-        Piece<kType>::load(p.x, row, group * kBlockSize + piece_column(half), p.x_aligned, [&](const void* source) {
-          return Piece<kType>::load_aligned(source, ptx::cache_policy(p.errands.lookahead.mode & 2));
-        });
+    pieces[half] = Piece<kType>::load(p.x, row, group * kBlockSize + piece_column(half), p.x_aligned);
   }
 }
 
@@ -58,19 +42,18 @@ __device__ __forceinline__ void store_group(const Piece<kType> (&pieces)[kHalves
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, kType == DType::kFloat32 ? 6 : 8)
+__global__ void __maxnreg__(kType == DType::kFloat32 ? 40 : 32)
     quantize_rows(const __grid_constant__ QuantizeParams p) {
   ptx::allow_next_kernel();
-  prefetch(p.errands.lookahead);
-  const int64_t index = int64_t{p.errands.lookahead.mode & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x} * kTeams +
+  const int64_t index = int64_t{blockIdx.x} * kTeams +
                         threadIdx.x / kTeamLanes;
   const int64_t row = index / p.out.scales.cols;
   const int64_t group = index - row * p.out.scales.cols;
   ptx::wait_for_previous_kernel();
   if (blockIdx.x == 0) {
 #pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < p.errands.counters_to_clear; i += kThreads)
-      p.errands.counters[i] = 0;
+    for (int i = static_cast<int>(threadIdx.x); i < p.counters.count; i += kThreads)
+      p.counters.data[i] = 0;
   }
   Piece<kType> pieces[kHalves];
   load_group(pieces, p, row, group);
@@ -104,8 +87,8 @@ __global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_consta
 }
 
 template <DType kType>
-void launch_for(const Matrix& x, const ScaledMatrix& out, const Errands& errands, const Queue& queue) {
-  const QuantizeParams params{x, out, errands, has_aligned_rows(x, Piece<kType>::kAlignmentBytes),
+void launch_for(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue) {
+  const QuantizeParams params{x, out, counters, has_aligned_rows(x, Piece<kType>::kAlignmentBytes),
                               has_aligned_rows(out.values, CodePiece::kAlignmentBytes)};
   const int64_t scales = out.scales.rows * out.scales.cols;
   const bool by_rows = out.block_rows == 1;
@@ -116,11 +99,11 @@ void launch_for(const Matrix& x, const ScaledMatrix& out, const Errands& errands
 
 }  // namespace
 
-void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Errands& errands, const Queue& queue) {
+void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue) {
   switch (x.dtype) {
-    case DType::kFloat32: return launch_for<DType::kFloat32>(x, out, errands, queue);
-    case DType::kFloat16: return launch_for<DType::kFloat16>(x, out, errands, queue);
-    default: return launch_for<DType::kBFloat16>(x, out, errands, queue);
+    case DType::kFloat32: return launch_for<DType::kFloat32>(x, out, counters, queue);
+    case DType::kFloat16: return launch_for<DType::kFloat16>(x, out, counters, queue);
+    default: return launch_for<DType::kBFloat16>(x, out, counters, queue);
   }
 }
 

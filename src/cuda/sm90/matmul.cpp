@@ -7,7 +7,6 @@
 #include "cuda/sm90/params.h"
 #include "cuda/staging.h"
 #include "cuda/tensor_map.h"
-#include "formats/gpu_tiles.h"
 
 namespace octad::cuda::sm90 {
 namespace {
@@ -39,18 +38,6 @@ bool has_tma_output(const Product& product) {
   return product.out.element_bytes() == 2 && is_tma_addressable(product.out) && product.n() % 8 == 0;
 }
 
-// The start of each range of K, in each panel of packed weights.
-Lookahead lookahead_of(const Product& product, const Plan& plan) {
-  if (product.w.packing != Packing::kGpuTiles || plan.lookahead_mb == 0) return {};
-  const int64_t panel_bytes = gpu_tiles::code_bytes(gpu_tiles::kPanelRows, product.k());
-  const int64_t run_bytes = panel_bytes / plan.splits / Lookahead::kChunkBytes * Lookahead::kChunkBytes;
-  const int64_t runs = ceil_div(product.n(), gpu_tiles::kPanelRows) * plan.splits;
-  const int64_t wanted = std::min(run_bytes, (int64_t{plan.lookahead_mb} << 20) / runs);
-  return {static_cast<const uint8_t*>(product.w.values.data), gpu_tiles::code_bytes(product.n(), product.k()),
-          panel_bytes / plan.splits / 16 * 16, static_cast<int>(runs),
-          static_cast<int>(wanted / Lookahead::kChunkBytes)};
-}
-
 KernelParams params_of(const Product& product, const Rolling& rolling, const Plan& plan) {
   const int tokens = plan.tile().tokens;
   const int token_parts = plan.sharing == Sharing::kTokens ? 2 : 1;
@@ -70,10 +57,9 @@ KernelParams params_of(const Product& product, const Rolling& rolling, const Pla
   params.token_units = static_cast<int>(ceil_div(product.m(), int64_t{tokens} * weight_parts));
   params.row_units = static_cast<int>(ceil_div(product.n(), int64_t{plan.rows} * token_parts));
   params.band_units = std::min(plan.band_tokens / (tokens * weight_parts), params.token_units);
-  params.reads_weights_once = params.token_units == 1 && plan.evict != 0;
-  params.prefetch = plan.prefetch;
-  params.bulk_scales = plan.stages_input ? plan.bulk_scales : 0;
-  params.trigger = plan.trigger;
+  params.reads_weights_once = params.token_units == 1 && plan.hint != 2;
+  params.hint = plan.hint;
+  params.order = plan.order;
   if (product.w.packing == Packing::kStrided) {
     params.weight_map = make_tensor_map(product.w.values, plan.rows / weight_parts, kBlockSize);
   }
@@ -126,12 +112,10 @@ Problem problem_of(const Product& product, bool batch_invariant) {
 void run(const Product& product, const Plan& plan, const Context& context) {
   const Queue queue{context.stream, true};
   Product ready = product;
-  Lookahead ahead = lookahead_of(product, plan);
-  ahead.mode = plan.evict >> 1;
   Rolling rolling{};
   if (plan.stages_input) {
     const int64_t rows = plan.tile().rolls ? plan.head_tokens : product.m();
-    const Staged staged = stage_activations(product.a, rows, context.workspace, ahead, queue);
+    const Staged staged = stage_activations(product.a, rows, context.workspace, queue);
     ready.a = staged.a;
     rolling = {product.a.values, plan.head_tokens, staged.counters};
   }
@@ -139,7 +123,7 @@ void run(const Product& product, const Plan& plan, const Context& context) {
                           .threads = plan.threads(),
                           .shared_bytes = plan.shared_bytes(),
                           .cluster_blocks = plan.cluster_blocks(),
-                          .starts_early = true};
+                          .starts_early = plan.hint != 1};
   launch(kernel_of(plan.instance, ready.a.values.dtype), shape, params_of(ready, rolling, plan), queue);
 }
 

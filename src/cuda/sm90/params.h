@@ -44,9 +44,8 @@ struct KernelParams {
   int token_units;
   int row_units;
   int band_units;
-  int prefetch;
-  int trigger;
-  int bulk_scales;
+  int hint;
+  int order;
 };
 
 using Kernel = void (*)(KernelParams);

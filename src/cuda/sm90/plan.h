@@ -52,11 +52,8 @@ struct Plan {
   /// A kernel ahead of the product writes the activations' codes to the workspace.
   bool stages_input = false;
 
-  int prefetch = 0;
-  int trigger = 2;
-  int lookahead_mb = 0;
-  int evict = 1;
-  int bulk_scales = 0;
+  int hint = 0;
+  int order = 0;
   /// Tokens in a band of the schedule (tiled/schedule.cuh).
   int band_tokens = 2048;
   /// For a kernel that quantizes the later tokens itself: how many the kernel ahead does.

@@ -55,7 +55,7 @@ class SplitSum {
       const uint32_t address = slots_ + (slot * splits_ + rank_) * kParcelBytes;
       const auto part = [&](int quad) {
         const int first = 4 * (i * kParcelQuads + quad);
-        return float4{sums[first], sums[first + 1], sums[first + 2], sums[first + 3]};
+        return swap_neighbours({sums[first], sums[first + 1], sums[first + 2], sums[first + 3]});
       };
       if (owner == rank_) {
 #pragma unroll
@@ -88,6 +88,8 @@ class SplitSum {
           totals[quad] = add(totals[quad], ptx::load_float4(parts + rank * kParcelBytes + quad * kQuadBytes));
         }
       }
+#pragma unroll
+      for (float4& total : totals) total = swap_neighbours(total);
       const uint32_t parcel = slot * splits_ + rank_;
       finish(static_cast<int>(parcel / kFragmentParcels), static_cast<int>(parcel % kFragmentParcels) * kParcelQuads,
              totals);
@@ -97,6 +99,11 @@ class SplitSum {
  private:
   static constexpr int kFragmentParcels = kQuads / kParcelQuads;
   static constexpr int kParcelBytes = kParcelQuads * kQuadBytes;
+
+  // A 16-byte store ties its registers to an aligned run, as wgmma does its own. In plain order each total would so
+  // share a register bank with the partial sum that the main loop adds to it, and every such addition would take twice
+  // as long.
+  static __device__ __forceinline__ float4 swap_neighbours(float4 v) { return {v.y, v.x, v.w, v.z}; }
 
   // By `splits_`; exact below 8192.
   __device__ __forceinline__ int divide(int value) const { return static_cast<int>(value * inverse_ >> 16); }

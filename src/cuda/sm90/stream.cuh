@@ -12,12 +12,6 @@
 
 namespace octad::cuda::sm90 {
 
-/// Packed weights change only through `pack_weights`, which ends with a fence, so they may be read while the kernel
-/// ahead still runs. That kernel may be writing any other weights.
-__device__ __forceinline__ bool has_packed_weights(const KernelParams& p) {
-  return p.product.w.packing == Packing::kGpuTiles;
-}
-
 /// A tile's rows of one operand, and their place in the ring. Rows beyond the matrix arrive as zeros or not at all;
 /// they feed only outputs that nobody stores.
 struct Slab {
@@ -54,19 +48,9 @@ __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab&
     row = next;
   }
   const uint64_t policy = ptx::cache_policy(p.reads_weights_once);
-  const int prefetch_at = p.prefetch > 0 ? range.count - ring.stages : -1;
 
 #pragma unroll 1
   for (int left = range.count; left > 0; --left, ring.advance()) {
-    if (left == prefetch_at) {
-#pragma unroll 1
-      for (int i = 0; i < min(left, p.prefetch); ++i) {
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          if (bytes[panel] > 0) ptx::prefetch_bytes(sources[panel] + i * steps[panel], bytes[panel]);
-        }
-      }
-    }
     uint32_t address = tile.address + ring.stage * tile.stage_bytes;
     ring.wait_until_empty();
     ptx::arrive_expecting(ring.full(), expected_bytes);
@@ -95,23 +79,15 @@ __device__ __forceinline__ void stream_boxes(const CUtensorMap& map, uint64_t po
   }
 }
 
+/// Packed weights change only through `pack_weights`, which ends with a fence, so they may be read while the kernel
+/// ahead still runs. That kernel may be writing any other weights.
 template <int kPanels, bool kToPair>
 __device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab& tile, const KRange& range,
                                                Ring& ring) {
-  if (has_packed_weights(p)) return stream_packed<kPanels, kToPair>(p, tile, range, ring);
-  stream_boxes<kToPair>(p.weight_map, ptx::cache_policy(p.reads_weights_once), tile, range, ring);
-}
-
-/// Comes before a block's first `stream_weights`. Weights that may still be changing can only go as far as L2.
-template <bool kToPair>
-__device__ __forceinline__ void wait_for_weights(const KernelParams& p, const Slab& whole, const KRange& range) {
-  if (has_packed_weights(p)) return;
-  const Slab tile = kToPair ? whole.own_half() : whole;
-#pragma unroll 1
-  for (int i = 0; i < min(range.count, p.prefetch); ++i) {
-    ptx::prefetch_box(p.weight_map, tile.first_row, (range.first + i) * kBlockSize);
-  }
+  if (p.product.w.packing == Packing::kGpuTiles) return stream_packed<kPanels, kToPair>(p, tile, range, ring);
+  ptx::prefetch_map(p.weight_map);
   ptx::wait_for_previous_kernel();
+  stream_boxes<kToPair>(p.weight_map, ptx::cache_policy(p.reads_weights_once), tile, range, ring);
 }
 
 }  // namespace octad::cuda::sm90

@@ -9,6 +9,9 @@
 #include "formats/block_scale.h"
 #include "formats/portable.h"
 
+#ifndef OCTAD_TWO
+#define OCTAD_TWO tokens * rows <= kStripRows * 128
+#endif
 namespace octad::cuda::sm90 {
 
 enum class Family : uint8_t {
@@ -89,7 +92,7 @@ struct DecodeLayout {
 /// Shared memory of a tiled kernel: a ring of token and weight tiles, the output on its way out, a ring of scales,
 /// the barriers. A block with only one tile to compute stages its output in the finished ring instead.
 struct TiledLayout {
-  static constexpr int kProducerRegisters = 40;
+  static constexpr int kFewestProducerRegisters = 40;
   static constexpr int kFewestConsumerRegisters = 88;
   static constexpr int kWeightScaleSlots = 12;
   static constexpr int kOriginBytes = 16;
@@ -107,17 +110,20 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return groups() * kWarpgroupThreads; }
 
   /// Where a second warpgroup is missing or too quickly done to hide a product's latency, each has two in flight.
-  [[nodiscard]] OCTAD_INLINE constexpr int stages_at_once() const { return tokens * rows <= kStripRows * 128 ? 2 : 1; }
+  [[nodiscard]] OCTAD_INLINE constexpr int stages_at_once() const { return OCTAD_TWO ? 2 : 1; }
 
   /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need their
   /// totals, the partial sums in flight, and about 24 more.
   [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
     const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + 24;
     const int each = round_up(wanted < kFewestConsumerRegisters ? kFewestConsumerRegisters : wanted, 8);
-    return round_up(ceil_div(each * consumer_groups() + kProducerRegisters * producer_groups(), groups()), 8);
+    return round_up(ceil_div(each * consumer_groups() + kFewestProducerRegisters * producer_groups(), groups()), 8);
   }
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_registers() const {
-    return (launch_registers() * groups() - kProducerRegisters * producer_groups()) / consumer_groups() / 8 * 8;
+    return (launch_registers() * groups() - kFewestProducerRegisters * producer_groups()) / consumer_groups() / 8 * 8;
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int producer_registers() const {
+    return (launch_registers() * groups() - consumer_registers() * consumer_groups()) / producer_groups() / 8 * 8;
   }
 
   /// Tiles start at multiples of `rows`, so each run of this many of their rows lies in one block of scales.

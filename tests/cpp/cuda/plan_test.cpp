@@ -83,7 +83,7 @@ TEST(HopperPlan, EveryProblemHasPlansAndAllAreSound) {
 }
 
 TEST(HopperPlan, TheLargestExtentsDoNotOverflow) {
-  constexpr int kLargest = 0x7fffffff - 1023;
+  constexpr int kLargest = 0x7fffffff - 4095;
   for (const Problem& problem : {layer(kLargest, 8, 16), layer(1, kLargest, 16), layer(1, 8, kLargest)}) {
     const Plan plan = choose_plan(problem, kH100);
     EXPECT_GT(plan.blocks, 0);

@@ -74,7 +74,7 @@ TEST_F(MatmulChecks, RowsMustFormOneMatrix) {
   call.args.out = {call.out.data, DType::kFloat32, {}, 3, {2, 2, 130}, {130, 260, 1}};
   EXPECT_TRUE(is_refused("out", "evenly spaced rows", "strides [130, 260, 1]"));
   call.floats() = {call.x.data, DType::kBFloat16, {}, 3, {1 << 16, 1 << 16, 200}, {0, 0, 1}};
-  EXPECT_TRUE(is_refused("a", "at most 2147482624 rows", "4294967296"));
+  EXPECT_TRUE(is_refused("a", "at most 2147479552 rows", "4294967296"));
 }
 
 TEST_F(MatmulChecks, ActivationFormat) {

@@ -46,7 +46,7 @@ class CheckedCall : public testing::Test {
     }
     for (const int64_t extent : {int64_t{-1}, int64_t{1} << 31}) {
       view.shape[0] = extent;
-      EXPECT_TRUE(is_refused(argument, "extents from 0 to 2147482624", "shape [" + std::to_string(extent)));
+      EXPECT_TRUE(is_refused(argument, "extents from 0 to 2147479552", "shape [" + std::to_string(extent)));
     }
     view.rank = 2;
     view.shape = {1 << 30, 1 << 30};

@@ -26,15 +26,6 @@ struct Work {
   int first_row;
 };
 
-template <int kStrips>
-__device__ __forceinline__ void produce(const KernelParams& p, const Work& work, Ring ring) {
-  const Slab slab{work.first_row, p.rows, work.shared, work.layout.stage_bytes()};
-  if (p.trigger == 0) ptx::allow_next_kernel();
-  wait_for_weights<false>(p, slab, work.range);
-  stream_weights<kStrips + 1, false>(p, slab, work.range, ring);
-  if (p.trigger == 2) ptx::allow_next_kernel();
-}
-
 // A lane has two tokens of two rows. It trades with the lane of the neighbouring row, to store two rows of one token.
 template <int kQuads>
 __device__ __forceinline__ void store_transposed(const KernelParams& p, int first_token, int first_row,
@@ -137,7 +128,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
   if (warp == 0) prefetch_side_operands(product, work.first_row, p.rows, work.range);
   ptx::wait_for_previous_kernel();
   fetch(0);
-  if (p.trigger == 1) ptx::allow_next_kernel();
+  ptx::allow_next_kernel();
 
   float sums[kStrips][4 * kQuads] = {};
   for (int done = 0; done < work.range.count; done += Activations::kBlocks) {
@@ -179,13 +170,14 @@ __global__ void __maxnreg__(DecodeLayout::registers(kTokens, kStrips))
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   const Work work{ptx::shared_address(shared_memory), DecodeLayout{p.rows, p.stages}, KRange(p),
                   static_cast<int>(ptx::cluster_index()) * p.rows};
-  const Ring ring{work.shared + work.layout.barriers_offset(), p.stages};
+  Ring ring{work.shared + work.layout.barriers_offset(), p.stages};
   const bool is_producer = warp_index() == kConsumerWarps;
   if (is_producer) ring.init(1, p.rows > kStripRows ? kConsumerWarps : kConsumerWarps / 2);
   __syncthreads();
 
   if (is_producer) {
-    if (ptx::elect_one()) produce<kStrips>(p, work, ring);
+    const Slab slab{work.first_row, p.rows, work.shared, work.layout.stage_bytes()};
+    if (ptx::elect_one()) stream_weights<kStrips + 1, false>(p, slab, work.range, ring);
     __syncwarp();
     pass_split_sum(p);
   } else {

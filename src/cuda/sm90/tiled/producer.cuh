@@ -18,17 +18,10 @@ template <int kTokens, int kRows, bool kToPair>
 __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
   constexpr TiledLayout kLayout{kTokens, kRows};
   constexpr int kPanels = ceil_div(kRows + gpu_tiles::kPanelRows - kLayout.rows_per_scale(), gpu_tiles::kPanelRows);
-  Schedule<kTokens, kRows> schedule(p);
-  Slab slab{schedule.origin().row, kRows, shared + kTokens * kBlockSize, kLayout.stage_bytes()};
-  if (p.trigger == 0) ptx::allow_next_kernel();
-  wait_for_weights<kToPair>(p, slab, range);
-  while (true) {
+  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+    const Slab slab{schedule.origin().row, kRows, shared + kTokens * kBlockSize, kLayout.stage_bytes()};
     stream_weights<kPanels, kToPair>(p, slab, range, ring);
-    schedule.advance();
-    if (!schedule.has_tile()) break;
-    slab.first_row = schedule.origin().row;
   }
-  if (p.trigger == 2) ptx::allow_next_kernel();
 
   // The other block's consumers arrive on this block's barriers, which must outlive that.
   if (p.sharing == Sharing::kNone) return;
@@ -47,7 +40,6 @@ __device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shar
     ring.wait_until_empty();
     ptx::store(scales + ring.stage * kLayout.scale_stage_bytes() + kLayout.origin_offset(), bit_cast<uint2>(origin));
     wait_for_tokens<kTokens, kRolls>(p, origin.token);
-    if (p.trigger == 1) ptx::allow_next_kernel();
     stream_boxes<kToPair>(p.token_map, ptx::cache_policy(false), {origin.token, kTokens, shared, kLayout.stage_bytes()},
                           range, ring);
   }
@@ -77,24 +69,6 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
     const float* weight_scale = product.w.scales.at<float>(row / kBlockSize, range.first + i);
     const char* token_scales = reinterpret_cast<const char*>(product.a.scales.at<float>(0, range.first + i));
     wait_for_tokens<kTokens, kRolls>(p, origin.token);
-    if (p.bulk_scales) {
-      token_scales += 4 * origin.token;
-      const uint64_t policy = ptx::cache_policy(false);
-#pragma unroll 1
-      for (; i < range.count; i += 2, ring.advance(), ring.advance()) {
-        const uint32_t slot = scales + ring.stage * kLayout.scale_stage_bytes();
-        ring.wait_until_empty();
-        if (ptx::elect_one()) {
-          asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(ring.full()), "n"(kTokens * 4) : "memory");
-          ptx::load_bytes<false>({slot, ring.full()}, token_scales, kTokens * 4, policy);
-        }
-        if (lane < kWeightScales) ptx::load_word(slot + 4 * lane + 4 * kTokens, weight_scale);
-        if (p.bulk_scales == 1 || lane < kWeightScales) ptx::arrive_after_words(ring.full());
-        weight_scale += 2 * product.w.scales.col_stride;
-        token_scales += 8 * product.a.scales.col_stride;
-      }
-      continue;
-    }
 #pragma unroll 1
     for (; i < range.count; i += 2, ring.advance(), ring.advance()) {
       const uint32_t slot = scales + ring.stage * kLayout.scale_stage_bytes() + 4 * lane;

@@ -27,6 +27,7 @@ class Schedule {
   /// The second tile of a pair may lie beyond the matrix.
   __device__ __forceinline__ TileOrigin origin() const {
     if (p_.token_units == 1) return origin_of(0, unit_);
+    if (p_.order) return origin_of(unit_ / p_.row_units, unit_ % p_.row_units);
     const uint32_t per_band = p_.band_units * p_.row_units;
     const uint32_t band = unit_ / per_band;
     const uint32_t within = unit_ - band * per_band;
