@@ -83,7 +83,8 @@ class Bench {
       copy.values.data = arena.take(gpu_tiles::code_bytes(n, k));
       copy.scales = arena.matrix(DType::kFloat32, w.scales.rows, w.scales.cols);
       copy.packing = is_layer ? Packing::kGpuTiles : Packing::kStrided;
-      launch_copy(w, copy, queue_);
+      launch_copy_codes(w, copy, queue_);
+      launch_copy_scales(w.scales, copy.scales, queue_);
       calls_.push_back({is_layer ? ScaledMatrix{x, {}} : a, copy, {}, out, is_layer});
     }
     launch_fence(queue_);
@@ -180,7 +181,7 @@ void report(const sm90::Problem& problem, const sm90::Plan& plan, double us, con
   printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.3f,%s,%d,%d,%d,%d,%d,%.3f\n", problem.m, problem.n, problem.k,
          problem.has_packed_weights, plan.tile().family == sm90::Family::kDecode, plan.tile().tokens, plan.rows,
          plan.splits, static_cast<int>(plan.sharing), plan.stages, plan.blocks, plan.stages_input + plan.tile().rolls,
-         plan.blocks_per_sm(properties(0)), us, tag, 0, 2, plan.order, plan.hint, plan.band_tokens, between_us);
+         plan.blocks_per_sm(properties(0)), us, tag, 0, 2, 0, plan.hint, plan.band_tokens, between_us);
 }
 
 void sweep(const Bench& bench, int top) {
@@ -190,7 +191,9 @@ void sweep(const Bench& bench, int top) {
   double best = 1e9;
   const double least = sm90::estimate_us(problem, sm90::choose_plan(problem, device), device);
   for (const sm90::Plan& plan : sm90::legal_plans(problem, device)) {
-    if (plan.blocks < 60 || sm90::estimate_us(problem, plan, device) > least * (problem.m > 256 ? 1.45 : 2.2)) continue;
+    if (plan.blocks < (plan.splits == 1 ? 30 : 60) ||
+        sm90::estimate_us(problem, plan, device) > least * (problem.m > 256 ? 1.6 : 2.4))
+      continue;
     timed.emplace_back(bench.time_us(plan, 1.15 * best), plan);
     best = std::min(best, timed.back().first);
     report(problem, plan, timed.back().first, "all", 0);
@@ -212,9 +215,18 @@ void sweep(const Bench& bench, int top) {
     const auto go = [&](sm90::Plan p) {
       report(problem, p, bench.time_us(p, 1e9), "knob", problem.m <= 256 ? bench.time_us(p, 0, true) : 0);
     };
-    for (int hint : {0, 1, 2, 3}) { sm90::Plan p = plan; p.hint = hint; go(p); }
-    if (problem.m > 64 && problem.m < 1024) { sm90::Plan p = plan; p.order = 1; go(p); }
-    if (problem.m > 1024 && !plan.tile().rolls) for (int g : {1024, 4096}) { sm90::Plan p = plan; p.band_tokens = g; go(p); }
+    if (problem.has_packed_weights)
+      for (int hint : {0, 13, 14, 15, 5, 6, 7}) {
+        sm90::Plan p = plan;
+        p.hint = hint;
+        go(p);
+      }
+    if (problem.m > 1024 && !plan.tile().rolls)
+      for (int g : {1024, 4096}) {
+        sm90::Plan p = plan;
+        p.band_tokens = g;
+        go(p);
+      }
   }
 }
 

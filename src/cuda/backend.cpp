@@ -66,13 +66,17 @@ void dequantize(int device, const ScaledMatrix& q, const Matrix& out, const Cont
 
 void pack_weights(int device, const ScaledMatrix& w, const ScaledMatrix& packed, const Context& context) {
   const DeviceGuard guard(device);
-  launch_copy(w, packed, queue_of(device, context));
-  launch_fence(queue_of(device, context));
+  const Queue queue = queue_of(device, context);
+  launch_copy_codes(w, packed, queue);
+  launch_copy_scales(w.scales, packed.scales, queue);
+  launch_fence(queue);
 }
 
 void unpack_weights(int device, const ScaledMatrix& packed, const ScaledMatrix& out, const Context& context) {
   const DeviceGuard guard(device);
-  launch_copy(packed, out, queue_of(device, context));
+  const Queue queue = queue_of(device, context);
+  launch_copy_codes(packed, out, queue);
+  launch_copy_scales(packed.scales, out.scales, queue);
 }
 
 size_t matmul_workspace_bytes(int device, const Product& product, const Context& context) {
@@ -93,7 +97,7 @@ std::string explain_matmul(int device, const Product& product, const Context& co
   const Route route = route_of(device, product, context);
   std::string input = product.quantize_a && route.plan ? "; activations quantized inside it" : "";
   if (route.stages_input)
-    input = product.quantize_a ? "; activations quantized first" : "; activations realigned first";
+    input = product.quantize_a ? "; activations quantized first" : "; activations rearranged first";
   if (!route.plan) return "sm80 general: mma.sync, because " + std::string(route.why_general) + input;
   return std::string(route.plan->tile().family == sm90::Family::kDecode ? "sm90 decode: " : "sm90 tiled: ") +
          sm90::describe(*route.plan) + input + "; the least estimated time of the " +

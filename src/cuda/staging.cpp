@@ -1,5 +1,7 @@
 #include "cuda/staging.h"
 
+#include "cuda/alignment.h"
+
 namespace octad::cuda {
 namespace {
 
@@ -20,13 +22,18 @@ size_t staging_bytes(const ScaledMatrix& a) {
 Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Queue& queue) {
   const Matrix& values = a.values;
   auto* scales = reinterpret_cast<float*>(static_cast<char*>(workspace) + code_bytes(values));
-  const Staged staged{{{workspace, DType::kE4M3, values.rows, values.cols, round_up(values.cols, kBlockSize)},
-                       {scales, DType::kFloat32, ceil_div(values.rows, a.block_rows), ceil_div(values.cols, kBlockSize),
-                        1, scale_stride(values)},
-                       a.block_rows},
-                      reinterpret_cast<uint32_t*>(scales + scale_count(values))};
+  Staged staged{{{workspace, DType::kE4M3, values.rows, values.cols, round_up(values.cols, kBlockSize)},
+                 {scales, DType::kFloat32, ceil_div(values.rows, a.block_rows), ceil_div(values.cols, kBlockSize), 1,
+                  scale_stride(values)},
+                 a.block_rows},
+                reinterpret_cast<uint32_t*>(scales + scale_count(values))};
   if (a.is_quantized()) {
-    launch_copy(a, staged.a, queue);
+    if (is_tma_addressable(values)) {
+      staged.a.values = values;
+    } else {
+      launch_copy_codes(a, staged.a, queue);
+    }
+    launch_copy_scales(a.scales, staged.a.scales, queue);
     return staged;
   }
   Matrix head = values;

@@ -19,7 +19,8 @@ struct Staged {
   uint32_t* counters;
 };
 
-/// Quantizes the first `rows` of floats to `e4m3:1x128`, or copies all codes and scales.
+/// Quantizes the first `rows` of floats to `e4m3:1x128`, or copies the scales of codes, and the codes too if TMA cannot
+/// address them.
 Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Queue& queue);
 
 }  // namespace octad::cuda

@@ -54,6 +54,15 @@ __device__ __forceinline__ void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+/// A barrier within the block's first warpgroup, or its second.
+__device__ __forceinline__ void sync_warpgroup(int group) {
+  if (group == 0) {
+    asm volatile("bar.sync 2, 128;" ::: "memory");
+  } else {
+    asm volatile("bar.sync 3, 128;" ::: "memory");
+  }
+}
+
 /// Meets every thread of the cluster without publishing stores: a releasing arrival costs a device-wide fence.
 __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

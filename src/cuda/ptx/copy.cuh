@@ -5,7 +5,6 @@
 
 #include <cstdint>
 
-
 namespace octad::cuda::ptx {
 
 /// How long L2 keeps what a load brings: briefly for bytes that are read once, so that they push nothing else out.

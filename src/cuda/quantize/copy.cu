@@ -1,6 +1,8 @@
-// Packs, unpacks or realigns a quantized matrix. A thread takes one piece of the matrix as padded for packing.
+// Packs, unpacks or realigns a quantized matrix.
 #include "cuda/alignment.h"
+#include "cuda/divisor.h"
 #include "cuda/piece.cuh"
+#include "cuda/ptx/overlap.cuh"
 #include "cuda/quantize/kernels.h"
 
 namespace octad::cuda {
@@ -13,7 +15,8 @@ struct CopyParams {
   ScaledMatrix to;
 };
 
-__global__ void __launch_bounds__(kThreads) copy(const __grid_constant__ CopyParams p) {
+// A thread takes one piece of the matrix as padded for packing.
+__global__ void __launch_bounds__(kThreads) copy_codes(const __grid_constant__ CopyParams p) {
   const Matrix& codes = p.to.values;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPieceElements;
   if (first >= gpu_tiles::code_bytes(codes.rows, codes.cols)) return;
@@ -27,10 +30,25 @@ __global__ void __launch_bounds__(kThreads) copy(const __grid_constant__ CopyPar
     uint8_t* target = static_cast<uint8_t*>(codes.data) + gpu_tiles::offset(codes.rows, codes.cols, row, col);
     *reinterpret_cast<uint2*>(target) = bit_cast<uint2>(piece);
   }
-  const bool starts_block = row < codes.rows && row % p.to.block_rows == 0 && col % kBlockSize == 0;
-  if (starts_block && p.to.scales.data != p.from.scales.data) {
-    *p.to.scale_at(row, col / kBlockSize) = *p.from.scale_at(row, col / kBlockSize);
-  }
+}
+
+struct ScaleParams {
+  Matrix from;
+  Matrix to;
+  Divisor tiles_across;
+};
+
+// A warp takes 8 by 4 scales, so that it uses whole sectors, or halves, whichever way the two matrices lie.
+constexpr int kTileRows = 32;
+constexpr int kTileCols = 8;
+
+__global__ void __launch_bounds__(kThreads) copy_scales(const __grid_constant__ ScaleParams p) {
+  ptx::allow_next_kernel();
+  const auto [down, across] = p.tiles_across.divide(blockIdx.x);
+  const int64_t row = down * kTileRows + threadIdx.x / 64 * 8 + threadIdx.x % 8;
+  const int64_t col = across * kTileCols + threadIdx.x / 8 % kTileCols;
+  ptx::wait_for_previous_kernel();
+  if (row < p.to.rows && col < p.to.cols) *p.to.at<float>(row, col) = *p.from.at<float>(row, col);
 }
 
 // A kernel that starts early may do so once the blocks of the one before it have ended, which is before their writes
@@ -39,9 +57,15 @@ __global__ void fence(int /*unused*/) {}
 
 }  // namespace
 
-void launch_copy(const ScaledMatrix& from, const ScaledMatrix& to, const Queue& queue) {
+void launch_copy_codes(const ScaledMatrix& from, const ScaledMatrix& to, const Queue& queue) {
   const int64_t pieces = gpu_tiles::code_bytes(to.values.rows, to.values.cols) / kPieceElements;
-  launch(copy, {.blocks = ceil_div(pieces, kThreads), .threads = kThreads}, CopyParams{from, to}, queue);
+  launch(copy_codes, {.blocks = ceil_div(pieces, kThreads), .threads = kThreads}, CopyParams{from, to}, queue);
+}
+
+void launch_copy_scales(const Matrix& from, const Matrix& to, const Queue& queue) {
+  const int64_t across = ceil_div(to.cols, kTileCols);
+  launch(copy_scales, {.blocks = ceil_div(to.rows, kTileRows) * across, .threads = kThreads, .starts_early = true},
+         ScaleParams{from, to, Divisor(across)}, queue);
 }
 
 void launch_fence(const Queue& queue) { launch(fence, {}, 0, queue); }

@@ -17,8 +17,9 @@ struct Counters {
 void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue);
 void launch_dequantize(const ScaledMatrix& q, const Matrix& out, const Queue& queue);
 
-/// Copies codes from one order or stride to another, and the scales too unless both have the same.
-void launch_copy(const ScaledMatrix& from, const ScaledMatrix& to, const Queue& queue);
+/// From one order or stride to another.
+void launch_copy_codes(const ScaledMatrix& from, const ScaledMatrix& to, const Queue& queue);
+void launch_copy_scales(const Matrix& from, const Matrix& to, const Queue& queue);
 
 /// Nothing queued after this starts until all before it has finished, not even a kernel that starts early.
 void launch_fence(const Queue& queue);

@@ -1,8 +1,9 @@
 // Floats to E4M3 codes and scales, in one pass: each element is read once, into the registers of a team (group.cuh).
 //
-// For 1x128 blocks, teams take the groups of the matrix in row-major order. For 128x128 blocks, a block of threads
-// takes one of them, four rows to a team.
+// For 1x128 blocks, a warp takes four neighbouring groups of one row, or of four. For 128x128 blocks, a block of
+// threads takes one of them, four rows to a team.
 #include "cuda/alignment.h"
+#include "cuda/divisor.h"
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/quantize/group.cuh"
 #include "cuda/quantize/kernels.h"
@@ -11,90 +12,117 @@ namespace octad::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
 constexpr int kTeams = kThreads / kTeamLanes;
+constexpr int kTeamsPerWarp = kTeams / kWarps;
 
 struct QuantizeParams {
   Matrix x;
   ScaledMatrix out;
   Counters counters;
+  Divisor blocks_across;
   bool x_aligned;
   bool codes_aligned;
 };
 
-template <DType kType>
-__device__ __forceinline__ void load_group(Piece<kType> (&pieces)[kHalves], const QuantizeParams& p, int64_t row,
-                                           int64_t group) {
+// With `kIsWhole`, the group lies inside the matrices and their rows are aligned.
+template <bool kIsWhole, DType kType>
+__device__ __forceinline__ void load_group(Piece<kType> (&pieces)[kHalves], const QuantizeParams& p, int row,
+                                           int group) {
+  const auto* start =
+      static_cast<const typename Piece<kType>::Bits*>(p.x.data) + row * p.x.row_stride + group * kBlockSize;
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    pieces[half] = Piece<kType>::load(p.x, row, group * kBlockSize + piece_column(half), p.x_aligned);
+    pieces[half] = kIsWhole ? Piece<kType>::load_aligned(start + piece_column(half))
+                            : Piece<kType>::load(p.x, row, group * kBlockSize + piece_column(half), p.x_aligned);
   }
 }
 
-template <DType kType>
-__device__ __forceinline__ void store_group(const Piece<kType> (&pieces)[kHalves], float scale, const QuantizeParams& p,
-                                            int64_t row, int64_t group) {
-  const float inverse_scale = 1.0f / scale;
+template <bool kIsWhole, DType kType>
+__device__ __forceinline__ void store_group(const Piece<kType> (&pieces)[kHalves], float inverse_scale,
+                                            const QuantizeParams& p, int row, int group) {
+  uint8_t* start = static_cast<uint8_t*>(p.out.values.data) + row * p.out.values.row_stride + group * kBlockSize;
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    encode(pieces[half], inverse_scale)
-        .store(p.out.values, row, group * kBlockSize + piece_column(half), p.codes_aligned);
+    const CodePiece codes = encode(pieces[half], inverse_scale);
+    if constexpr (kIsWhole) {
+      *reinterpret_cast<uint2*>(start + piece_column(half)) = bit_cast<uint2>(codes);
+    } else {
+      codes.store(p.out.values, row, group * kBlockSize + piece_column(half), p.codes_aligned);
+    }
   }
 }
 
-template <DType kType>
-__global__ void __maxnreg__(kType == DType::kFloat32 ? 40 : 32)
-    quantize_rows(const __grid_constant__ QuantizeParams p) {
+// A team beyond the last group of a row, or the last row, does that one again and writes the same bits.
+template <DType kType, int kRows, bool kIsWhole>
+__global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ QuantizeParams p) {
   ptx::allow_next_kernel();
-  const int64_t index = int64_t{blockIdx.x} * kTeams +
-                        threadIdx.x / kTeamLanes;
-  const int64_t row = index / p.out.scales.cols;
-  const int64_t group = index - row * p.out.scales.cols;
+  const auto [down, across] = p.blocks_across.divide(blockIdx.x);
+  const int first_row = static_cast<int>(down * kWarps + threadIdx.x / 32) * kRows;
+  const int last_row = static_cast<int>(p.x.rows) - 1;
+  const int group = min(static_cast<int>(across * kTeamsPerWarp + threadIdx.x / kTeamLanes % kTeamsPerWarp),
+                        static_cast<int>(p.out.scales.cols) - 1);
   ptx::wait_for_previous_kernel();
   if (blockIdx.x == 0) {
 #pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < p.counters.count; i += kThreads)
-      p.counters.data[i] = 0;
+    for (int i = static_cast<int>(threadIdx.x); i < p.counters.count; i += kThreads) p.counters.data[i] = 0;
   }
-  Piece<kType> pieces[kHalves];
-  load_group(pieces, p, row, group);
-  const float scale = e4m3_block_scale(team_amax_bits(pieces));
-  store_group(pieces, scale, p, row, group);
-  if (threadIdx.x % kTeamLanes == 0 && row < p.x.rows) *p.out.scales.at<float>(row, group) = scale;
+  if (first_row > last_row) return;
+
+  Piece<kType> pieces[kRows][kHalves];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) load_group<kIsWhole>(pieces[i], p, min(first_row + i, last_row), group);
+  const TeamScales<kRows> scales(pieces);
+#pragma unroll
+  for (int i = 0; i < kRows; ++i)
+    store_group<kIsWhole>(pieces[i], scales.inverse(i), p, min(first_row + i, last_row), group);
+  if (scales.writes_scale())
+    *p.out.scales.at<float>(min(first_row + scales.own_group(), last_row), group) = scales.own_scale();
 }
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_constant__ QuantizeParams p) {
   constexpr int kRowsPerTeam = kBlockSize / kTeams;
-  __shared__ uint32_t warp_amax[kThreads / 32];
-  const int64_t block_row = blockIdx.x / p.out.scales.cols;
-  const int64_t group = blockIdx.x % p.out.scales.cols;
-  const int64_t first_row = block_row * kBlockSize + threadIdx.x / kTeamLanes;
+  __shared__ uint32_t warp_amax[kWarps];
+  const auto [down, across] = p.blocks_across.divide(blockIdx.x);
+  const int group = static_cast<int>(across);
+  const int first_row = static_cast<int>(down * kBlockSize + threadIdx.x / kTeamLanes);
   ptx::wait_for_previous_kernel();
 
   Piece<kType> pieces[kRowsPerTeam][kHalves];
 #pragma unroll
-  for (int i = 0; i < kRowsPerTeam; ++i) load_group(pieces[i], p, first_row + i * kTeams, group);
+  for (int i = 0; i < kRowsPerTeam; ++i) load_group<false>(pieces[i], p, first_row + i * kTeams, group);
   uint32_t amax = 0;
 #pragma unroll
   for (int i = 0; i < kRowsPerTeam; ++i) amax = max(amax, team_amax_bits(pieces[i]));
   amax = __reduce_max_sync(~0U, amax);
   if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
   __syncthreads();
-  const float scale = e4m3_block_scale(__reduce_max_sync(~0U, warp_amax[threadIdx.x % (kThreads / 32)]));
+  const float scale = e4m3_block_scale(__reduce_max_sync(~0U, warp_amax[threadIdx.x % kWarps]));
 #pragma unroll
-  for (int i = 0; i < kRowsPerTeam; ++i) store_group(pieces[i], scale, p, first_row + i * kTeams, group);
-  if (threadIdx.x == 0) *p.out.scales.at<float>(block_row, group) = scale;
+  for (int i = 0; i < kRowsPerTeam; ++i) store_group<false>(pieces[i], 1.0f / scale, p, first_row + i * kTeams, group);
+  if (threadIdx.x == 0) *p.out.scales.at<float>(down, group) = scale;
 }
 
 template <DType kType>
 void launch_for(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue) {
-  const QuantizeParams params{x, out, counters, has_aligned_rows(x, Piece<kType>::kAlignmentBytes),
-                              has_aligned_rows(out.values, CodePiece::kAlignmentBytes)};
-  const int64_t scales = out.scales.rows * out.scales.cols;
-  const bool by_rows = out.block_rows == 1;
-  launch(by_rows ? quantize_rows<kType> : quantize_squares<kType>,
-         {.blocks = by_rows ? ceil_div(scales, kTeams) : scales, .threads = kThreads, .starts_early = true}, params,
-         queue);
+  const bool x_aligned = has_aligned_rows(x, Piece<kType>::kAlignmentBytes);
+  const bool codes_aligned = has_aligned_rows(out.values, CodePiece::kAlignmentBytes);
+  const auto run = [&](auto kernel, int block_rows, int block_groups) {
+    const int64_t across = ceil_div(out.scales.cols, block_groups);
+    if (queue.hint & 4)
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, queue.hint & 8 ? 100 : -1);
+    launch(kernel, {.blocks = ceil_div(x.rows, block_rows) * across, .threads = kThreads, .starts_early = true},
+           QuantizeParams{x, out, counters, Divisor(across), x_aligned, codes_aligned}, queue);
+  };
+  if (out.block_rows != 1) return run(quantize_squares<kType>, kBlockSize, 1);
+  if (!x_aligned || !codes_aligned || x.cols % kBlockSize != 0)
+    return run(quantize_rows<kType, 1, false>, kWarps, kTeamsPerWarp);
+  const int mode = queue.hint & 3;
+  if (mode == 1 || (mode == 0 && x.rows * x.cols <= 1 << 20))
+    return run(quantize_rows<kType, 1, true>, kWarps, kTeamsPerWarp);
+  if (mode == 2) return run(quantize_rows<kType, 2, true>, 2 * kWarps, kTeamsPerWarp);
+  run(quantize_rows<kType, 4, true>, 4 * kWarps, kTeamsPerWarp);
 }
 
 }  // namespace

@@ -1,12 +1,14 @@
 #include "cuda/sm90/matmul.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/alignment.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/params.h"
 #include "cuda/staging.h"
 #include "cuda/tensor_map.h"
+#include "formats/gpu_tiles.h"
 
 namespace octad::cuda::sm90 {
 namespace {
@@ -26,11 +28,15 @@ int count_resident_clusters(const void* kernel, int cluster_blocks, int shared_b
   return clusters;
 }
 
+// The kernels step from one row of scales to the next by a 32-bit count of bytes.
+bool has_near_scales(const ScaledMatrix& q) { return q.scales.row_stride < int64_t{1} << 30; }
+
 Input input_of(const ScaledMatrix& a) {
-  // The kernels step from one token's scale to the next by a 32-bit count of bytes.
-  const bool has_near_scales = a.scales.row_stride < int64_t{1} << 30;
-  if (a.is_quantized()) return is_tma_addressable(a.values) && has_near_scales ? Input::kCodes : Input::kStaged;
-  return a.values.element_bytes() == 2 && has_aligned_rows(a.values, 16) ? Input::kFusableFloats : Input::kStaged;
+  if (!a.is_quantized())
+    return a.values.element_bytes() == 2 && has_aligned_rows(a.values, 16) ? Input::kFusableFloats : Input::kStaged;
+  if (!is_tma_addressable(a.values) || !has_near_scales(a)) return Input::kStaged;
+  const bool is_scattered = a.block_rows == 1 && a.scales.rows > 1 && a.scales.row_stride > 1;
+  return is_scattered ? Input::kCodesWithScatteredScales : Input::kCodes;
 }
 
 // TMA writes whole pieces of 16 bytes, so rows must end on one too.
@@ -38,35 +44,51 @@ bool has_tma_output(const Product& product) {
   return product.out.element_bytes() == 2 && is_tma_addressable(product.out) && product.n() % 8 == 0;
 }
 
+ScaleSource source_of(const ScaledMatrix& q) {
+  return {static_cast<const char*>(q.scales.data), q.scales.col_stride * 4,
+          static_cast<uint32_t>(q.scales.row_stride * 4), static_cast<int>(q.values.rows) - 1,
+          std::countr_zero(static_cast<unsigned>(q.block_rows))};
+}
+
+Bands bands_of(const Product& product, int unit_tokens, int unit_rows, int band_tokens) {
+  const auto levels = static_cast<uint32_t>(ceil_div(product.m(), unit_tokens));
+  const auto columns = static_cast<uint32_t>(ceil_div(product.n(), unit_rows));
+  const uint32_t height = std::min<uint32_t>(band_tokens / unit_tokens, levels);
+  const uint32_t last = (levels - 1) / height;
+  return {levels * columns, columns, last, Divisor(height * columns), Divisor(height), Divisor(levels - last * height)};
+}
+
 KernelParams params_of(const Product& product, const Rolling& rolling, const Plan& plan) {
   const int tokens = plan.tile().tokens;
   const int token_parts = plan.sharing == Sharing::kTokens ? 2 : 1;
   const int weight_parts = plan.sharing == Sharing::kWeights ? 2 : 1;
-  KernelParams params{};
-  params.product = product;
-  params.rolling = rolling;
-  params.k_blocks = static_cast<int>(product.w.scales.cols);
-  params.rows = plan.rows;
-  params.splits = plan.splits;
-  params.k_blocks_per_split = params.k_blocks / plan.splits;
-  params.inverse_splits = ceil_div(1U << 16, plan.splits);
-  params.has_tma_output = has_tma_output(product);
-  params.stages = plan.stages;
-  params.sharing = plan.sharing;
-  params.is_persistent = plan.is_persistent;
-  params.token_units = static_cast<int>(ceil_div(product.m(), int64_t{tokens} * weight_parts));
-  params.row_units = static_cast<int>(ceil_div(product.n(), int64_t{plan.rows} * token_parts));
-  params.band_units = std::min(plan.band_tokens / (tokens * weight_parts), params.token_units);
-  params.reads_weights_once = params.token_units == 1 && plan.hint != 2;
-  params.hint = plan.hint;
-  params.order = plan.order;
-  if (product.w.packing == Packing::kStrided) {
-    params.weight_map = make_tensor_map(product.w.values, plan.rows / weight_parts, kBlockSize);
-  }
+  const auto k_blocks = static_cast<int>(product.w.scales.cols);
+  const bool is_packed = product.w.packing == Packing::kGpuTiles;
+  KernelParams params{.k_blocks = k_blocks,
+                      .rows = plan.rows,
+                      .splits = plan.splits,
+                      .k_blocks_per_split = k_blocks / plan.splits,
+                      .inverse_splits = ceil_div(1U << 16, plan.splits),
+                      .stages = plan.stages,
+                      .sharing = plan.sharing,
+                      .is_persistent = plan.is_persistent,
+                      .has_tma_output = has_tma_output(product),
+                      .reads_weights_once = product.m() <= int64_t{tokens} * weight_parts,
+                      .packed_weights = is_packed ? static_cast<const uint8_t*>(product.w.values.data) : nullptr,
+                      .padded_rows = static_cast<int>(round_up(product.n(), gpu_tiles::kRowMultiple)),
+                      .bands = bands_of(product, tokens * weight_parts, plan.rows * token_parts, plan.band_tokens),
+                      .token_scales = source_of(product.a),
+                      .weight_scales = source_of(product.w),
+                      .a = product.a,
+                      .bias = product.bias,
+                      .out = product.out,
+                      .rolling = rolling};
+  if (!is_packed) params.weight_map = make_tensor_map(product.w.values, plan.rows / weight_parts, kBlockSize);
   if (plan.tile().family == Family::kDecode) return params;
   params.token_map = make_tensor_map(product.a.values, tokens / token_parts, kBlockSize);
   if (params.has_tma_output && plan.splits == 1) {
-    params.output_map = make_tensor_map(product.out, kFragmentRows, TiledLayout{tokens, plan.rows}.box_cols());
+    const TiledLayout layout{tokens, plan.rows};
+    params.output_map = make_tensor_map(product.out, layout.strips_per_group() * kStripRows, layout.box_cols());
   }
   return params;
 }
@@ -93,6 +115,7 @@ std::string_view obstacle(const Product& product) {
   if (!product.a.is_quantized() && !product.quantize_a) return "the activations are not quantized";
   if (product.k() == 0) return "K is 0";
   if (product.w.block_rows != kBlockSize) return "the weights have scales for each row";
+  if (!has_near_scales(product.w)) return "the weights' scales lie too far apart";
   if (product.w.packing == Packing::kStrided && !is_tma_addressable(product.w.values)) {
     return "TMA needs contiguous weight rows that start at multiples of 16 bytes";
   }
@@ -110,7 +133,7 @@ Problem problem_of(const Product& product, bool batch_invariant) {
 }
 
 void run(const Product& product, const Plan& plan, const Context& context) {
-  const Queue queue{context.stream, true};
+  const Queue queue{context.stream, true, plan.hint};
   Product ready = product;
   Rolling rolling{};
   if (plan.stages_input) {
@@ -123,7 +146,7 @@ void run(const Product& product, const Plan& plan, const Context& context) {
                           .threads = plan.threads(),
                           .shared_bytes = plan.shared_bytes(),
                           .cluster_blocks = plan.cluster_blocks(),
-                          .starts_early = plan.hint != 1};
+                          .starts_early = true};
   launch(kernel_of(plan.instance, ready.a.values.dtype), shape, params_of(ready, rolling, plan), queue);
 }
 

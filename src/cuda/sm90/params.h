@@ -5,12 +5,13 @@
 
 #include <cstdint>
 
+#include "cuda/divisor.h"
 #include "cuda/sm90/plan.h"
 #include "formats/operands.h"
 
 namespace octad::cuda::sm90 {
 
-/// For a kernel that quantizes the tokens from `first_token` on into `product.a` (tiled/rolling.cuh).
+/// For a kernel that quantizes the tokens from `first_token` on into `a` (tiled/rolling.cuh).
 struct Rolling {
   Matrix floats;
   int first_token;
@@ -18,20 +19,41 @@ struct Rolling {
   uint32_t* counters;
 };
 
-struct KernelParams {
-  /// Unless the weights are packed.
-  CUtensorMap weight_map;
-  /// For tiled kernels only; the second only if K is not split.
-  CUtensorMap token_map;
-  CUtensorMap output_map;
+/// The grid of units that tiled/schedule.cuh walks.
+struct Bands {
+  uint32_t units;
+  uint32_t columns;
+  uint32_t last;
+  Divisor units_per_band;
+  Divisor height;
+  Divisor last_height;
+};
 
-  Product product;
-  Rolling rolling;
+/// An operand's scales, in the terms in which a kernel addresses them.
+struct ScaleSource {
+  const char* data;
+  int64_t block_stride_bytes;
+  uint32_t row_stride_bytes;
+  int last_row;
+  /// From a row of the operand to its row of scales.
+  int shift;
+
+  /// Rows beyond the operand get the last one's.
+  [[nodiscard]] OCTAD_INLINE const char* at(int row, int block) const {
+    return data + block * block_stride_bytes + offset_of(row);
+  }
+  [[nodiscard]] OCTAD_INLINE uint64_t offset_of(int row) const {
+    return uint64_t{static_cast<uint32_t>(row < last_row ? row : last_row) >> shift} * row_stride_bytes;
+  }
+};
+
+/// A kernel's start is spent on misses in the cache of its parameters, so those it needs first lie together.
+struct KernelParams {
   int k_blocks;
   int rows;
   int splits;
-  /// `k_blocks / splits`, and `2^16 / splits` rounded up: a division in a kernel takes as long as a stage.
   int k_blocks_per_split;
+  /// `2^16 / splits`, rounded up.
   uint32_t inverse_splits;
   int stages;
   Sharing sharing;
@@ -40,12 +62,23 @@ struct KernelParams {
   bool has_tma_output;
   /// No other block reads the same weights later.
   bool reads_weights_once;
-  /// Tiles along each side, counting a pair that shares an operand as one.
-  int token_units;
-  int row_units;
-  int band_units;
-  int hint;
-  int order;
+  /// Null if the weights are not packed.
+  const uint8_t* packed_weights;
+  int padded_rows;
+  Bands bands;
+  ScaleSource token_scales;
+  ScaleSource weight_scales;
+
+  ScaledMatrix a;
+  Matrix bias;
+  Matrix out;
+  Rolling rolling;
+
+  /// Unless the weights are packed.
+  CUtensorMap weight_map{};
+  /// For tiled kernels only; the second only if K is not split.
+  CUtensorMap token_map{};
+  CUtensorMap output_map{};
 };
 
 using Kernel = void (*)(KernelParams);

@@ -63,19 +63,17 @@ struct KRange {
 
 /// Brings the scales and the bias of a tile's rows into L2, from where they are read only once the kernel ahead has
 /// finished. Called by one whole warp.
-__device__ __forceinline__ void prefetch_side_operands(const Product& product, int first_row, int rows,
+__device__ __forceinline__ void prefetch_side_operands(const KernelParams& p, int first_row, int rows,
                                                        const KRange& range) {
-  const int last_row = static_cast<int>(product.n()) - 1;
-  const int row = min(first_row + min(lane_index() % 4 * kBlockSize, rows - 1), last_row);
+  const int row = first_row + min(lane_index() % 4 * kBlockSize, rows - 1);
   // Eight scales share a sector.
 #pragma unroll 1
   for (int block = lane_index() / 4 * 8; block < range.count + 7; block += 64) {
-    ptx::prefetch_line(product.w.scale_at(row, range.first + min(block, range.count - 1)));
+    ptx::prefetch_line(p.weight_scales.at(row, range.first + min(block, range.count - 1)));
   }
-  if (product.has_bias()) {
-    const int64_t col = min(first_row + min(lane_index() * 8, rows - 1), last_row);
-    ptx::prefetch_line(static_cast<const char*>(product.bias.data) +
-                       col * product.bias.col_stride * product.bias.element_bytes());
+  if (p.bias.rows != 0) {
+    const int col = min(first_row + min(lane_index() * 8, rows - 1), p.weight_scales.last_row);
+    ptx::prefetch_line(static_cast<const char*>(p.bias.data) + col * p.bias.col_stride * p.bias.element_bytes());
   }
 }
 

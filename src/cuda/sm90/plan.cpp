@@ -11,6 +11,10 @@ constexpr int kRegistersPerSm = 65536;
 // A block may hold two stages while a third is loading.
 constexpr int kMinStages = 3;
 
+bool has_usable_codes(const Problem& problem) {
+  return problem.input == Input::kCodes || problem.input == Input::kCodesWithScatteredScales;
+}
+
 TiledLayout tiled_layout(const Plan& plan) {
   return {plan.tile().tokens, plan.rows, plan.tile().rolls, plan.stages, plan.is_persistent};
 }
@@ -62,12 +66,13 @@ void add_decode_plans(std::vector<Plan>& plans, int instance, const Problem& pro
       Plan plan{.instance = instance, .rows = rows, .splits = splits, .blocks = tiles * splits};
       if (problem.input != Input::kStaged) add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
       plan.stages_input = true;
-      if (problem.input != Input::kCodes) add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
+      if (!has_usable_codes(problem)) add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
     }
   }
 }
 
-void add_tiled_plans(std::vector<Plan>& plans, int instance, const Problem& problem, const DeviceProperties& device) {
+void add_tiled_plans(std::vector<Plan>& plans, int instance, bool stages_input, const Problem& problem,
+                     const DeviceProperties& device) {
   const Tile& tile = kTiles.at(instance);
   if (tile.tokens > kStripRows && problem.m <= tile.tokens / 2) return;
   const int k_blocks = ceil_div(problem.k, kBlockSize);
@@ -76,7 +81,7 @@ void add_tiled_plans(std::vector<Plan>& plans, int instance, const Problem& prob
   if (token_tiles * row_tiles >= int64_t{1} << 30) return;
   if (tile.rolls && (problem.input != Input::kFusableFloats || problem.k % kBlockSize != 0 || !problem.has_tma_output))
     return;
-  const Plan base{.instance = instance, .rows = tile.rows, .stages_input = problem.input != Input::kCodes};
+  const Plan base{.instance = instance, .rows = tile.rows, .stages_input = stages_input};
   const int stage_bytes = tiled_layout(base).stage_bytes();
 
   // The sum over K takes any output, but needs the ring for it, so each block computes one tile.
@@ -104,8 +109,11 @@ void add_tiled_plans(std::vector<Plan>& plans, int instance, const Problem& prob
       plan.head_tokens = plan.band_tokens;
       if (plan.head_tokens >= problem.m) continue;
     } else if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
-      plan.blocks = static_cast<int>(tiles);
-      add_ring_depths(plans, plan, k_blocks, kMinStages, device);
+      Plan at_once = plan;
+      at_once.blocks = static_cast<int>(tiles);
+      // Pairs that share weights then have neighbours that share tokens.
+      if (sharing == Sharing::kWeights) at_once.band_tokens = 2 * tile.tokens;
+      add_ring_depths(plans, at_once, k_blocks, kMinStages, device);
     }
     if (tiles > resident) {
       plan.is_persistent = true;
@@ -133,8 +141,12 @@ int Plan::blocks_per_sm(const DeviceProperties& device) const {
 std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device) {
   std::vector<Plan> plans;
   for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {
-    (kTiles.at(instance).family == Family::kDecode ? add_decode_plans : add_tiled_plans)(plans, instance, problem,
-                                                                                         device);
+    if (kTiles.at(instance).family == Family::kDecode) {
+      add_decode_plans(plans, instance, problem, device);
+      continue;
+    }
+    if (has_usable_codes(problem)) add_tiled_plans(plans, instance, false, problem, device);
+    if (problem.input != Input::kCodes) add_tiled_plans(plans, instance, true, problem, device);
   }
   std::erase_if(plans, [&](const Plan& plan) { return device.resident_clusters.at(plan.cluster_blocks()) == 0; });
   return plans;

@@ -14,6 +14,8 @@ namespace octad::cuda::sm90 {
 enum class Input : uint8_t {
   /// Codes that the kernels read where they are.
   kCodes,
+  /// The same, but a block's scales for neighbouring tokens lie apart. A kernel ahead may bring them together.
+  kCodesWithScatteredScales,
   /// 16-bit floats that a decode kernel can quantize itself.
   kFusableFloats,
   /// Anything else: a kernel ahead of the product quantizes or realigns it.
@@ -49,11 +51,11 @@ struct Plan {
   int blocks = 0;
   /// Blocks walk over several tiles.
   bool is_persistent = false;
-  /// A kernel ahead of the product writes the activations' codes to the workspace.
+  /// A kernel ahead of the product writes the activations to the workspace; only the scales of those with scattered
+  /// ones.
   bool stages_input = false;
 
   int hint = 0;
-  int order = 0;
   /// Tokens in a band of the schedule (tiled/schedule.cuh).
   int band_tokens = 2048;
   /// For a kernel that quantizes the later tokens itself: how many the kernel ahead does.

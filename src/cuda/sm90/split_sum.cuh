@@ -120,7 +120,7 @@ class SplitSum {
 template <int kDown, int kAcross>
 __device__ __forceinline__ void store_pairs(const KernelParams& p, int token, int col,
                                             float2 (&pairs)[kDown][kAcross]) {
-  const Matrix& out = p.product.out;
+  const Matrix& out = p.out;
   const auto for_each = [&](const auto& visit) {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
@@ -128,8 +128,8 @@ __device__ __forceinline__ void store_pairs(const KernelParams& p, int token, in
       for (int j = 0; j < kAcross; ++j) visit(8 * i, 8 * j, pairs[i][j]);
     }
   };
-  if (p.product.has_bias()) {
-    for_each([&](int, int across, float2& pair) { pair = with_bias(pair, p.product.bias, col + across); });
+  if (p.bias.rows != 0) {
+    for_each([&](int, int across, float2& pair) { pair = with_bias(pair, p.bias, col + across); });
   }
   if (!p.has_tma_output) {
     return for_each([&](int down, int across, float2 pair) { store_pair(out, token + down, col + across, pair); });

@@ -31,7 +31,7 @@ struct Slab {
 template <int kPanels, bool kToPair>
 __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab& whole, const KRange& range,
                                               Ring& ring) {
-  const int padded_rows = round_up(static_cast<uint32_t>(p.product.n()), gpu_tiles::kRowMultiple);
+  const int padded_rows = p.padded_rows;
   const int expected_bytes = max(min(whole.rows, padded_rows - whole.first_row), 0) * kBlockSize;
   const Slab tile = kToPair ? whole.own_half() : whole;
   const int end_row = min(tile.first_row + tile.rows, padded_rows);
@@ -41,8 +41,7 @@ __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab&
 #pragma unroll
   for (int panel = 0, row = tile.first_row; panel < kPanels; ++panel) {
     const int next = (row | (gpu_tiles::kPanelRows - 1)) + 1;
-    sources[panel] = static_cast<const uint8_t*>(p.product.w.values.data) +
-                     gpu_tiles::row_offset(padded_rows, p.k_blocks, row, range.first);
+    sources[panel] = p.packed_weights + gpu_tiles::row_offset(padded_rows, p.k_blocks, row, range.first);
     steps[panel] = gpu_tiles::panel_rows(padded_rows, row) * kBlockSize;
     bytes[panel] = (min(next, end_row) - row) * kBlockSize;
     row = next;
@@ -84,7 +83,7 @@ __device__ __forceinline__ void stream_boxes(const CUtensorMap& map, uint64_t po
 template <int kPanels, bool kToPair>
 __device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab& tile, const KRange& range,
                                                Ring& ring) {
-  if (p.product.w.packing == Packing::kGpuTiles) return stream_packed<kPanels, kToPair>(p, tile, range, ring);
+  if (p.packed_weights != nullptr) return stream_packed<kPanels, kToPair>(p, tile, range, ring);
   ptx::prefetch_map(p.weight_map);
   ptx::wait_for_previous_kernel();
   stream_boxes<kToPair>(p.weight_map, ptx::cache_policy(p.reads_weights_once), tile, range, ring);

@@ -9,9 +9,6 @@
 #include "formats/block_scale.h"
 #include "formats/portable.h"
 
-#ifndef OCTAD_TWO
-#define OCTAD_TWO tokens * rows <= kStripRows * 128
-#endif
 namespace octad::cuda::sm90 {
 
 enum class Family : uint8_t {
@@ -95,7 +92,6 @@ struct TiledLayout {
   static constexpr int kFewestProducerRegisters = 40;
   static constexpr int kFewestConsumerRegisters = 88;
   static constexpr int kWeightScaleSlots = 12;
-  static constexpr int kOriginBytes = 16;
 
   int tokens;
   int rows;
@@ -110,12 +106,12 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return groups() * kWarpgroupThreads; }
 
   /// Where a second warpgroup is missing or too quickly done to hide a product's latency, each has two in flight.
-  [[nodiscard]] OCTAD_INLINE constexpr int stages_at_once() const { return OCTAD_TWO ? 2 : 1; }
+  [[nodiscard]] OCTAD_INLINE constexpr int stages_at_once() const { return tokens * rows <= kStripRows * 128 ? 2 : 1; }
 
   /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need their
-  /// totals, the partial sums in flight, and about 24 more.
+  /// totals, the partial sums in flight, the scales, and some for addresses.
   [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
-    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + 24;
+    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + (rows / rows_per_scale() > 3 ? 40 : 24);
     const int each = round_up(wanted < kFewestConsumerRegisters ? kFewestConsumerRegisters : wanted, 8);
     return round_up(ceil_div(each * consumer_groups() + kFewestProducerRegisters * producer_groups(), groups()), 8);
   }
@@ -132,9 +128,7 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int box_cols() const { return largest_power_of_two_factor(64); }
 
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return (tokens + rows) * kBlockSize; }
-  /// After its scales, a stage names the tile that it belongs to.
-  [[nodiscard]] OCTAD_INLINE constexpr int origin_offset() const { return (tokens + kWeightScaleSlots) * 4; }
-  [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const { return origin_offset() + kOriginBytes; }
+  [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const { return (tokens + kWeightScaleSlots) * 4; }
   [[nodiscard]] OCTAD_INLINE constexpr int output_bytes() const { return tokens * rows * 2; }
   [[nodiscard]] OCTAD_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
   [[nodiscard]] OCTAD_INLINE constexpr int output_offset() const { return is_persistent ? ring_bytes() : 0; }

@@ -139,7 +139,7 @@ TEST_P(EveryPlan, IsRightAndWithoutASplitGivesTheSameBits) {
     const ScaledMatrix plain = product.w;
     product.w.values.data = packed.get();
     product.w.packing = Packing::kGpuTiles;
-    cuda::launch_copy(plain, product.w, {});
+    cuda::launch_copy_codes(plain, product.w, {});
     cuda::launch_fence({});
   }
   ASSERT_EQ(sm90::obstacle(product), "");

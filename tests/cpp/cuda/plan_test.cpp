@@ -25,7 +25,7 @@ Problem random_problem(test::Random& random) {
   return {.m = extent(14),
           .n = n,
           .k = random.below(2) == 0 ? extent(15) : 128 * extent(8),
-          .input = static_cast<Input>(random.below(3)),
+          .input = static_cast<Input>(random.below(4)),
           .has_packed_weights = random.below(2) == 0,
           .has_tma_output = random.below(4) != 0,
           .batch_invariant = random.below(4) == 0};
@@ -52,7 +52,7 @@ void expect_covers(const Plan& plan, const Problem& problem) {
     EXPECT_LE(sum_buffer_bytes(plan.tile().tokens, plan.rows), (DecodeLayout{plan.rows, plan.stages}.scales_offset()));
     return;
   }
-  EXPECT_TRUE(plan.stages_input || problem.input == Input::kCodes);
+  EXPECT_TRUE(plan.stages_input || problem.input == Input::kCodes || problem.input == Input::kCodesWithScatteredScales);
   const int ring_bytes = plan.stages * (plan.tile().tokens + plan.rows) * 128;
   if (plan.splits > 1 || !problem.has_tma_output) {
     EXPECT_FALSE(plan.is_persistent);

@@ -40,7 +40,7 @@ class Chunk {
       }
     }
     if constexpr (kType == DType::kE4M3) {
-      const int token = token_of(own_pass());
+      const int token = token_of(Scales::own_group());
       scale_ = token < tokens_ && col_ - piece_column(0) < end_col_ ? *a_.scale_at(token, col_ / kBlockSize) : 0;
     }
     col_ += kBlocks * kBlockSize;
@@ -48,34 +48,12 @@ class Chunk {
 
   /// Writes what was fetched, as codes and scales, for wgmma to read after the next barrier.
   __device__ __forceinline__ void stage(uint32_t tiles, uint32_t scales) {
-    float inverse_scale = 0;
-    if constexpr (kType != DType::kE4M3) {
-      // Each lane divides for one pass only.
-      uint32_t amax = 0;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const uint32_t found = team_amax_bits(pieces_[pass]);
-        if (pass == own_pass()) amax = found;
-      }
-      scale_ = e4m3_block_scale(amax);
-      inverse_scale = 1.0f / scale_;
-    }
-    if (threadIdx.x % kTeamLanes < kPasses)
-      ptx::store(scales + (own_block() * kTokens + token_of(own_pass())) * 4, scale_);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kTokensPerPass >= tokens_) break;
-      const float factor = __shfl_sync(~0U, inverse_scale, pass, kTeamLanes);
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        const uint32_t target =
-            tiles + own_block() * kTileBytes + gpu_tiles::swizzled_offset(token_of(pass), piece_column(half));
-        if constexpr (kType == DType::kE4M3) {
-          ptx::store(target, bit_cast<uint2>(pieces_[pass][half]));
-        } else {
-          ptx::store(target, bit_cast<uint2>(encode(pieces_[pass][half], factor)));
-        }
-      }
+    if constexpr (kType == DType::kE4M3) {
+      write(tiles, scales, scale_, [&](int pass, int half) { return pieces_[pass][half]; });
+    } else {
+      const Scales found(pieces_);
+      write(tiles, scales, found.own_scale(),
+            [&](int pass, int half) { return encode(pieces_[pass][half], found.inverse(pass)); });
     }
     ptx::fence_for_async_readers();
   }
@@ -85,12 +63,27 @@ class Chunk {
   static constexpr int kTeams = DecodeLayout::kConsumerThreads / kTeamLanes;
   static constexpr int kPasses = DecodeLayout::kChunkGroups / kTeams;
   static constexpr int kTokensPerPass = kTokens / kPasses;
+  using Scales = TeamScales<kPasses>;
 
   static __device__ __forceinline__ int own_block() { return static_cast<int>(threadIdx.x / kTeamLanes % kBlocks); }
-  /// The pass whose scale this lane looks after.
-  static __device__ __forceinline__ int own_pass() { return static_cast<int>(threadIdx.x % kPasses); }
   static __device__ __forceinline__ int token_of(int pass) {
     return pass * kTokensPerPass + static_cast<int>(threadIdx.x / kTeamLanes / kBlocks);
+  }
+
+  template <class CodesOf>
+  __device__ __forceinline__ void write(uint32_t tiles, uint32_t scales, float own_scale,
+                                        const CodesOf& codes_of) const {
+    if (Scales::writes_scale())
+      ptx::store(scales + (own_block() * kTokens + token_of(Scales::own_group())) * 4, own_scale);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kTokensPerPass >= tokens_) break;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        ptx::store(tiles + own_block() * kTileBytes + gpu_tiles::swizzled_offset(token_of(pass), piece_column(half)),
+                   bit_cast<uint2>(codes_of(pass, half)));
+      }
+    }
   }
 
   const ScaledMatrix& a_;

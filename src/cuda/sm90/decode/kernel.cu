@@ -102,30 +102,24 @@ template <int kTokens, int kStrips, DType kInput>
 __device__ __forceinline__ void consume(const KernelParams& p, const Work& work, Ring ring) {
   using Activations = Chunk<kTokens, kInput>;
   constexpr int kQuads = kTokens / 8;
-  const Product& product = p.product;
   const int warp = warp_index();
   const int group_row = warp / 4 * kStripRows;
   const uint32_t token_tiles = work.shared + work.layout.chunk_offset();
   const uint32_t token_scales = work.shared + work.layout.scales_offset();
 
   // Lane i holds the weight scale of the chunk's block i; a warp's 16 rows share it.
-  Activations chunk(product.a, work.range.first, work.range.count);
-  const float* scale_rows[kStrips];
-#pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) {
-    const uint32_t row =
-        min(work.first_row + (strip * kConsumerWarps + warp) * kFragmentRows, static_cast<int>(product.n()) - 1);
-    scale_rows[strip] = product.w.scales.at<float>(row / kBlockSize, work.range.first);
-  }
+  Activations chunk(p.a, work.range.first, work.range.count);
   float fetched_scales[kStrips];
   const auto fetch = [&](int done) {
     chunk.fetch();
-    const int block = min(done + lane_index() % Activations::kBlocks, work.range.count - 1);
+    const int block = work.range.first + min(done + lane_index() % Activations::kBlocks, work.range.count - 1);
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip)
-      fetched_scales[strip] = scale_rows[strip][block * product.w.scales.col_stride];
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const int row = work.first_row + (strip * kConsumerWarps + warp) * kFragmentRows;
+      fetched_scales[strip] = *reinterpret_cast<const float*>(p.weight_scales.at(row, block));
+    }
   };
-  if (warp == 0) prefetch_side_operands(product, work.first_row, p.rows, work.range);
+  if (warp == 0) prefetch_side_operands(p, work.first_row, p.rows, work.range);
   ptx::wait_for_previous_kernel();
   fetch(0);
   ptx::allow_next_kernel();

@@ -1,5 +1,6 @@
 // The usual way out for a tile: rounded to 16 bits, through shared memory, written by TMA while the next tile starts.
-// Each warp has a staging area and stores of its own, so no warp waits for another.
+// Each warpgroup has a staging area, and stores it in a few large boxes: TMA's queue is short, and a thread that issues
+// many small ones waits for them.
 #pragma once
 
 #include <cstdint>
@@ -25,8 +26,8 @@ __device__ __forceinline__ void add_bias(float (&sums)[kStrips][kRegisters], con
   }
 }
 
-/// Lays a fragment out as a run of boxes, 16 rows by `kBoxCols`, in the swizzle of that width.
-template <DType kType, int kBoxCols, int kRegisters>
+/// Lays a fragment out as 16 rows of each box. A box is `kBoxRows` by `kBoxCols`, in the swizzle of that width.
+template <DType kType, int kBoxRows, int kBoxCols, int kRegisters>
 __device__ __forceinline__ void stage_fragment(uint32_t staging, const float (&sums)[kRegisters]) {
   constexpr int kRowBytes = 2 * kBoxCols;
   const int lane_offset = lane_index() % 16 * kRowBytes + lane_index() / 16 * 16;
@@ -34,40 +35,42 @@ __device__ __forceinline__ void stage_fragment(uint32_t staging, const float (&s
 #pragma unroll
   for (int i = 0; i < kRegisters; i += 8) {
     const int col = 2 * i;
-    ptx::store_matrices(staging + col / kBoxCols * kFragmentRows * kRowBytes + (swizzled ^ (col % kBoxCols * 2)),
+    ptx::store_matrices(staging + col / kBoxCols * kBoxRows * kRowBytes + (swizzled ^ (col % kBoxCols * 2)),
                         {narrow_pair<kType>(sums[i], sums[i + 1]), narrow_pair<kType>(sums[i + 2], sums[i + 3]),
                          narrow_pair<kType>(sums[i + 4], sums[i + 5]), narrow_pair<kType>(sums[i + 6], sums[i + 7])});
   }
 }
 
-/// Stores a warp's fragments, the first at `token`. The same lane issues all of a warp's stores, and must wait for
-/// their reads before the block ends.
+/// The thread that issues a warpgroup's stores. It must wait for their reads before the block ends.
+__device__ __forceinline__ bool issues_stores() { return warp_index() % 4 == 0 && ptx::elect_one(); }
+
+/// Stores a warpgroup's strips, the first at `token`.
 template <int kBoxCols, int kStrips, int kRegisters>
 __device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t staging, int token, int first_col,
                                              float (&sums)[kStrips][kRegisters]) {
-  constexpr int kCols = 2 * kRegisters;
-  constexpr int kFragmentBytes = kFragmentRows * kCols * 2;
-  if (p.product.has_bias()) add_bias(sums, p.product.bias, first_col);
-  if (ptx::elect_one()) ptx::wait_for_store_reads();
-  __syncwarp();
+  constexpr int kBoxRows = kStrips * kStripRows;
+  const int warp = warp_index();
+  if (p.bias.rows != 0) add_bias(sums, p.bias, first_col);
+  if (p.is_persistent) {
+    if (issues_stores()) ptx::wait_for_store_reads();
+    __syncwarp();
+    ptx::sync_warpgroup(warp / 4);
+  }
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
-    if (p.product.out.dtype == DType::kFloat16) {
-      stage_fragment<DType::kFloat16, kBoxCols>(staging + strip * kFragmentBytes, sums[strip]);
+    const uint32_t fragment = staging + (strip * kStripRows + warp % 4 * kFragmentRows) * kBoxCols * 2;
+    if (p.out.dtype == DType::kFloat16) {
+      stage_fragment<DType::kFloat16, kBoxRows, kBoxCols>(fragment, sums[strip]);
     } else {
-      stage_fragment<DType::kBFloat16, kBoxCols>(staging + strip * kFragmentBytes, sums[strip]);
+      stage_fragment<DType::kBFloat16, kBoxRows, kBoxCols>(fragment, sums[strip]);
     }
   }
   ptx::fence_for_async_readers();
-  __syncwarp();
-  if (ptx::elect_one()) {
+  ptx::sync_warpgroup(warp / 4);
+  if (issues_stores()) {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-#pragma unroll
-      for (int col = 0; col < kCols; col += kBoxCols) {
-        ptx::store_box(p.output_map, token + strip * kStripRows, first_col + col,
-                       staging + strip * kFragmentBytes + col * kFragmentRows * 2);
-      }
+    for (int col = 0; col < 2 * kRegisters; col += kBoxCols) {
+      ptx::store_box(p.output_map, token, first_col + col, staging + col * kBoxRows * 2);
     }
     ptx::commit_stores();
   }

@@ -36,21 +36,21 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
   const int first_fragment = warp / 4 * S::kStrips * 4 + warp % 4;
   const uint32_t scales = shared + layout.scales_offset();
   const Multiplier<kTokens, kRows> multiplier(p, shared, scales, ring);
+  if (warp == 0) prefetch_side_operands(p, Schedule<kTokens, kRows>(p).origin().row, kRows, range);
   // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
   ptx::wait_for_previous_kernel();
-  if (p.hint != 3) ptx::allow_next_kernel();
+  ptx::allow_next_kernel();
 
   for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
     typename S::Sums sums = {};
-    ring.wait_until_full();
-    const auto origin =
-        bit_cast<TileOrigin>(ptx::load_float2(scales + ring.stage * S::kScaleStageBytes + layout.origin_offset()));
+    const TileOrigin origin = schedule.origin();
     multiplier.run(sums, range.count, ring);
     if (stores_by_tma(p)) {
       // The staging area is the ring, which the other warps may still be reading.
       if (!p.is_persistent) ptx::sync_first_threads<32 * S::kConsumerWarps>();
-      store_by_tma<S::kBoxCols>(p, shared + layout.output_offset() + warp * (layout.output_bytes() / S::kConsumerWarps),
-                                origin.token + first_fragment * kFragmentRows, origin.row, sums);
+      const int group_token = warp / 4 * S::kStrips * kStripRows;
+      store_by_tma<S::kBoxCols>(p, shared + layout.output_offset() + group_token * kRows * 2,
+                                origin.token + group_token, origin.row, sums);
       continue;
     }
     const SplitSum<32 * S::kConsumerWarps, kRows / 8> total(p, shared, ring.sum_barrier(), range.rank,
@@ -62,7 +62,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
     });
     return;
   }
-  if (ptx::elect_one()) ptx::wait_for_store_reads();
+  if (issues_stores()) ptx::wait_for_store_reads();
 }
 
 template <int kTokens, int kRows, bool kRolls>
@@ -76,9 +76,7 @@ __global__ void __maxnreg__((TiledLayout{kTokens, kRows, kRolls}.launch_register
   const int warp = warp_index();
   const bool is_paired = p.sharing != Sharing::kNone;
 
-  if (warp == 0)
-    ring.init(kFullArrivals,
-              S::kConsumerWarps * (is_paired ? 2 : 1));
+  if (warp == 0) ring.init(kFullArrivals, S::kConsumerWarps * (is_paired ? 2 : 1));
   if (warp == 1 && stores_by_tma(p) && ptx::elect_one()) ptx::prefetch_map(p.output_map);
   __syncthreads();
   if (is_paired) ptx::meet_cluster();

@@ -35,7 +35,8 @@ class Multiplier {
         own_scales_(scales + 4 * (group_token_ + warp_index() % 4 * kFragmentRows + lane_index() / 4)),
         // A stage that a pair fills together is free once both have finished with it: one lane tells each block.
         releases_(lane_index() < (p.sharing == Sharing::kNone ? 1 : 2)),
-        released_{p.sharing == Sharing::kNone ? ring.barriers : ptx::address_in_block(ring.barriers, lane_index() % 2), ring.stages} {}
+        released_{p.sharing == Sharing::kNone ? ring.barriers : ptx::address_in_block(ring.barriers, lane_index() % 2),
+                  ring.stages} {}
 
   /// Adds the next `count` stages to `sums`.
   __device__ __forceinline__ void run(typename S::Sums& sums, int count, Ring& ring) const {
@@ -87,7 +88,8 @@ class Multiplier {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) step.token_scales[i] = ptx::load_float(own_scales_ + offset + 4 * (strip * kStripRows + 8 * i));
+    for (int i = 0; i < 2; ++i)
+      step.token_scales[i] = ptx::load_float(own_scales_ + offset + 4 * (strip * kStripRows + 8 * i));
     ptx::start_product(step.partial, handle + (group_token_ + strip * kStripRows) * ptx::kHandlesPerRow,
                        handle + kTokens * ptx::kHandlesPerRow);
   }

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "cuda/elements.cuh"
 #include "cuda/sm90/stream.cuh"
 #include "cuda/sm90/tiled/rolling.cuh"
 #include "cuda/sm90/tiled/schedule.cuh"
@@ -29,16 +28,13 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
   for (int i = 0; i < p.stages; ++i, ring.advance()) ring.wait_until_empty();
 }
 
-/// Called by one thread. A tile's first stage names the tile, which spares the consumers the schedule's divisions.
+/// Called by one thread.
 template <int kTokens, int kRows, bool kRolls, bool kToPair>
-__device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shared, uint32_t scales,
-                                            const KRange& range, Ring ring) {
+__device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
   constexpr TiledLayout kLayout{kTokens, kRows};
   ptx::prefetch_map(p.token_map);
   for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
-    ring.wait_until_empty();
-    ptx::store(scales + ring.stage * kLayout.scale_stage_bytes() + kLayout.origin_offset(), bit_cast<uint2>(origin));
     wait_for_tokens<kTokens, kRolls>(p, origin.token);
     stream_boxes<kToPair>(p.token_map, ptx::cache_policy(false), {origin.token, kTokens, shared, kLayout.stage_bytes()},
                           range, ring);
@@ -53,35 +49,26 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
   constexpr TiledLayout kLayout{kTokens, kRows};
   constexpr int kWeightScales = kRows / kLayout.rows_per_scale();
   static_assert(kWeightScales <= TiledLayout::kWeightScaleSlots);
-  const Product& product = p.product;
   const int lane = lane_index();
-  const int last_token = static_cast<int>(product.m()) - 1;
-  const int token_shift = product.a.block_rows == 1 ? 0 : 7;
-  static_assert(kBlockSize == 1 << 7);
-  const auto token_stride_bytes = static_cast<uint32_t>(product.a.scales.row_stride) * 4;
-
-  Schedule<kTokens, kRows> schedule(p);
-  if (turn == 0) prefetch_side_operands(product, schedule.origin().row, kRows, range);
   if (turn == 1) ring.advance();
-  for (int i = turn; schedule.has_tile(); schedule.advance(), i -= range.count) {
+  int i = turn;
+  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance(), i -= range.count) {
     const TileOrigin origin = schedule.origin();
-    const uint32_t row = min(origin.row + lane * kLayout.rows_per_scale(), static_cast<int>(product.n()) - 1);
-    const float* weight_scale = product.w.scales.at<float>(row / kBlockSize, range.first + i);
-    const char* token_scales = reinterpret_cast<const char*>(product.a.scales.at<float>(0, range.first + i));
+    const char* weight_scale = p.weight_scales.at(origin.row + lane * kLayout.rows_per_scale(), range.first + i);
+    const char* token_scales = p.token_scales.at(0, range.first + i);
     wait_for_tokens<kTokens, kRolls>(p, origin.token);
 #pragma unroll 1
     for (; i < range.count; i += 2, ring.advance(), ring.advance()) {
       const uint32_t slot = scales + ring.stage * kLayout.scale_stage_bytes() + 4 * lane;
       ring.wait_until_empty();
+      if (lane < kWeightScales) ptx::load_word(slot + 4 * kTokens, weight_scale);
 #pragma unroll
       for (int token = 0; token < kTokens; token += 32) {
-        const uint32_t scale_row = min(origin.token + token + lane, last_token) >> token_shift;
-        ptx::load_word(slot + 4 * token, token_scales + uint64_t{scale_row} * token_stride_bytes);
+        ptx::load_word(slot + 4 * token, token_scales + p.token_scales.offset_of(origin.token + token + lane));
       }
-      if (lane < kWeightScales) ptx::load_word(slot + 4 * kTokens, weight_scale);
       ptx::arrive_after_words(ring.full());
-      weight_scale += 2 * product.w.scales.col_stride;
-      token_scales += 8 * product.a.scales.col_stride;
+      weight_scale += 2 * p.weight_scales.block_stride_bytes;
+      token_scales += 2 * p.token_scales.block_stride_bytes;
     }
   }
   ptx::wait_for_words();
@@ -99,9 +86,9 @@ __device__ __forceinline__ void produce(const KernelParams& p, uint32_t shared, 
     }
   } else if (warp == 1 && ptx::elect_one()) {
     if (p.sharing == Sharing::kTokens) {
-      load_tokens<kTokens, kRows, kRolls, true>(p, shared, scales, range, ring);
+      load_tokens<kTokens, kRows, kRolls, true>(p, shared, range, ring);
     } else {
-      load_tokens<kTokens, kRows, kRolls, false>(p, shared, scales, range, ring);
+      load_tokens<kTokens, kRows, kRolls, false>(p, shared, range, ring);
     }
   } else if (kRolls && warp >= 4) {
     quantize_later_tokens<kTokens>(p);

@@ -18,7 +18,7 @@ template <DType kType>
 __device__ __forceinline__ void quantize_token(const KernelParams& p, int token) {
   constexpr int kTeams = 32 / kTeamLanes;
   const Matrix& floats = p.rolling.floats;
-  const ScaledMatrix& out = p.product.a;
+  const ScaledMatrix& out = p.a;
   const uint16_t* source = static_cast<const uint16_t*>(floats.data) + token * floats.row_stride;
   uint8_t* codes = static_cast<uint8_t*>(out.values.data) + token * out.values.row_stride;
   if (ptx::elect_one()) ptx::prefetch_bytes(source, p.k_blocks * kBlockSize * 2);
@@ -50,7 +50,7 @@ __device__ __forceinline__ void quantize_later_tokens(const KernelParams& p) {
     uint32_t claimed = 0;
     if (lane_index() == 0) claimed = atomicAdd(p.rolling.counters, 1);
     const uint32_t token = p.rolling.first_token + __shfl_sync(~0U, claimed, 0);
-    if (token >= p.product.m()) return;
+    if (token >= p.out.rows) return;
     if (p.rolling.floats.dtype == DType::kFloat16) {
       quantize_token<DType::kFloat16>(p, static_cast<int>(token));
     } else {
@@ -66,7 +66,7 @@ template <int kTokens, bool kRolls>
 __device__ __forceinline__ void wait_for_tokens(const KernelParams& p, int token) {
   ptx::wait_for_previous_kernel();
   if constexpr (kRolls) {
-    const int count = min(kTokens, static_cast<int>(p.product.m()) - token);
+    const int count = min(kTokens, static_cast<int>(p.out.rows) - token);
     if (token >= p.rolling.first_token && count > 0) ptx::await_count(p.rolling.counters + 1 + token / kTokens, count);
   }
 }

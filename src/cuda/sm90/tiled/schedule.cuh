@@ -19,31 +19,22 @@ class Schedule {
  public:
   __device__ __forceinline__ explicit Schedule(const KernelParams& p) : p_(p), unit_(ptx::cluster_index()) {}
 
-  __device__ __forceinline__ bool has_tile() const {
-    return unit_ < static_cast<uint32_t>(p_.token_units * p_.row_units);
-  }
+  __device__ __forceinline__ bool has_tile() const { return unit_ < p_.bands.units; }
   __device__ __forceinline__ void advance() { unit_ += ptx::cluster_count(); }
 
   /// The second tile of a pair may lie beyond the matrix.
   __device__ __forceinline__ TileOrigin origin() const {
-    if (p_.token_units == 1) return origin_of(0, unit_);
-    if (p_.order) return origin_of(unit_ / p_.row_units, unit_ % p_.row_units);
-    const uint32_t per_band = p_.band_units * p_.row_units;
-    const uint32_t band = unit_ / per_band;
-    const uint32_t within = unit_ - band * per_band;
-    const uint32_t height = min(p_.band_units, p_.token_units - static_cast<int>(band) * p_.band_units);
-    const uint32_t column = within / height;
-    return origin_of(band * p_.band_units + within - column * height,
-                     band % 2 == 0 ? column : p_.row_units - 1 - column);
-  }
-
- private:
-  __device__ __forceinline__ TileOrigin origin_of(uint32_t token_tile, uint32_t row_tile) const {
+    const Bands& bands = p_.bands;
+    const auto [band, within] = bands.units_per_band.divide(unit_);
+    const auto [column, level] = band == bands.last ? bands.last_height.divide(within) : bands.height.divide(within);
+    uint32_t token_tile = band * bands.height.value() + level;
+    uint32_t row_tile = band % 2 == 0 ? column : bands.columns - 1 - column;
     if (p_.sharing == Sharing::kWeights) token_tile = 2 * token_tile + blockIdx.x % 2;
     if (p_.sharing == Sharing::kTokens) row_tile = 2 * row_tile + blockIdx.x % 2;
     return {static_cast<int>(token_tile * kTokens), static_cast<int>(row_tile * kRows)};
   }
 
+ private:
   const KernelParams& p_;
   uint32_t unit_;
 };
