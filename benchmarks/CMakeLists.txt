@@ -10,3 +10,7 @@ if(TARGET octad_sm90)
   target_link_libraries(sweep_plans PRIVATE octad)
   set_target_properties(sweep_plans PROPERTIES CUDA_ARCHITECTURES 90-real)
 endif()
+
+add_executable(fit_cost_model fit_cost_model.cpp)
+target_include_directories(fit_cost_model PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(fit_cost_model PRIVATE octad)

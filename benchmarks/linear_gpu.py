@@ -59,7 +59,9 @@ def contenders_for(x: Tensor, weights: Weights) -> dict[str, Contender]:
 
     expected = a.dequantize(torch.float32) @ weights.exact.t()
     contenders = {name: Contender(call, copies, expected) for name, call in calls.items()}
-    contenders |= {name: replace(each, tolerance=SGLANG_TOLERANCE) for name, each in contenders.items() if "DeepGEMM layer" in name}
+    contenders |= {
+        name: replace(each, tolerance=SGLANG_TOLERANCE) for name, each in contenders.items() if "DeepGEMM layer" in name
+    }
     contenders["bf16"] = Contender(lambda i: x @ weights.bf16[i].t(), copies, x.float() @ weights.exact.t())
     if m <= DECODE_TOKENS:
         contenders["the spacing kernel alone"] = Contender(lambda _: x.mul_(1), copies)

@@ -33,7 +33,9 @@ def time_rows(m: int, device: str) -> dict[str, Timing]:
     }
     if device == "cuda":
         for version, quantize in sglang_quantizers(xs[0]).items():
-            contenders[f"SGLang {version}"] = Contender(lambda i, quantize=quantize: quantize(xs[i])[0], copies, expected, SGLANG_TOLERANCE)
+            contenders[f"SGLang {version}"] = Contender(
+                lambda i, quantize=quantize: quantize(xs[i])[0], copies, expected, SGLANG_TOLERANCE
+            )
     return keep_fastest(measure(contenders, device), "SGLang")
 
 

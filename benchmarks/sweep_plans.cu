@@ -1,13 +1,15 @@
-// Times every legal Hopper plan, to judge and to fit the cost model (fit_cost_model.py).
+// Times every legal Hopper plan, for fit_cost_model to judge the choice among them.
 //
-// Reads lines of `M N K KIND` and writes one CSV row per plan. KIND is `layer` (bf16 activations, packed weights) or
-// `product` (codes, plain weights). The method is that of timing.py, and each plan's result is checked first.
+//   sweep_plans [WITHIN] < problems.txt > sweep.txt
+//
+// Reads lines of `M N K KIND` (sweep_format.h). WITHIN leaves out the plans that are estimated to take more than that
+// many times as long as the chosen one. The method is that of timing.py, and each plan's result is checked.
 #include <cuda_bf16.h>
-#include <cuda_profiler_api.h>
 
 #include <algorithm>
-#include <cstdio>
+#include <cmath>
 #include <iostream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -17,6 +19,7 @@
 #include "cuda/sm90/matmul.h"
 #include "cuda/staging.h"
 #include "formats/gpu_tiles.h"
+#include "sweep_format.h"
 
 namespace octad::cuda {
 namespace {
@@ -41,8 +44,6 @@ __global__ void spin(int64_t cycles) {
   for (const int64_t start = clock64(); clock64() - start < cycles;) {
   }
 }
-
-__global__ void between(float* p) { p[threadIdx.x + blockIdx.x * 256] += 1; }
 
 // One large allocation, dealt out anew for each shape.
 class Arena {
@@ -90,22 +91,16 @@ class Bench {
     launch_fence(queue_);
     context_ = {stream, arena.take(staging_bytes(calls_[0].a))};
     wrong_ = static_cast<int*>(arena.take(sizeof(int)));
-    scratch_ = static_cast<float*>(arena.take(1 << 20));
   }
 
   [[nodiscard]] sm90::Problem problem() const { return sm90::problem_of(calls_[0], false); }
 
-  void run_once(const sm90::Plan& plan) const { sm90::run(calls_[0], plan, context_); }
-
   // One replay is enough for a plan that takes longer than `hopeless_us`.
-  double time_us(const sm90::Plan& plan, double hopeless_us, bool with_between = false) const {
+  double time_us(const sm90::Plan& plan, double hopeless_us) const {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t runnable = nullptr;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "capture");
-    for (const Product& call : calls_) {
-      sm90::run(call, plan, context_);
-      if (with_between) between<<<16, 256, 0, stream_>>>(scratch_);
-    }
+    for (const Product& call : calls_) sm90::run(call, plan, context_);
     check(cudaStreamEndCapture(stream_, &graph), "capture");
     check(cudaGraphInstantiate(&runnable, graph, 0), "instantiate");
     check(cudaGraphUpload(runnable, stream_), "upload");
@@ -165,7 +160,7 @@ class Bench {
                                                         expected_.at<__nv_bfloat16>(0, 0), count,
                                                         sqrtf(static_cast<float>(calls_[0].k())), wrong_);
     check(cudaMemcpy(&wrong, wrong_, sizeof wrong, cudaMemcpyDeviceToHost), "check a result");
-    if (wrong != 0) fprintf(stderr, "%d wrong values from %s\n", wrong, sm90::describe(plan).c_str());
+    if (wrong != 0) throw std::runtime_error(std::to_string(wrong) + " wrong values from " + label(plan));
   }
 
   cudaStream_t stream_;
@@ -174,81 +169,40 @@ class Bench {
   std::vector<Product> calls_;
   Matrix expected_;
   int* wrong_;
-  float* scratch_;
 };
 
-void report(const sm90::Problem& problem, const sm90::Plan& plan, double us, const char* tag, double between_us) {
-  printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.3f,%s,%d,%d,%d,%d,%d,%.3f\n", problem.m, problem.n, problem.k,
-         problem.has_packed_weights, plan.tile().family == sm90::Family::kDecode, plan.tile().tokens, plan.rows,
-         plan.splits, static_cast<int>(plan.sharing), plan.stages, plan.blocks, plan.stages_input + plan.tile().rolls,
-         plan.blocks_per_sm(properties(0)), us, tag, 0, 2, 0, plan.hint, plan.band_tokens, between_us);
-}
-
-void sweep(const Bench& bench, int top) {
+void sweep(const Bench& bench, double within) {
   const sm90::Problem problem = bench.problem();
   const DeviceProperties& device = properties(0);
-  std::vector<std::pair<double, sm90::Plan>> timed;
-  double best = 1e9;
-  const double least = sm90::estimate_us(problem, sm90::choose_plan(problem, device), device);
-  for (const sm90::Plan& plan : sm90::legal_plans(problem, device)) {
-    if (plan.blocks < (plan.splits == 1 ? 30 : 60) ||
-        sm90::estimate_us(problem, plan, device) > least * (problem.m > 256 ? 1.6 : 2.4))
-      continue;
-    timed.emplace_back(bench.time_us(plan, 1.15 * best), plan);
-    best = std::min(best, timed.back().first);
-    report(problem, plan, timed.back().first, "all", 0);
+  const auto estimate = [&](const sm90::Plan& plan) { return sm90::estimate_us(problem, plan, device); };
+  std::vector<sm90::Plan> plans = sm90::legal_plans(problem, device);
+  std::stable_sort(plans.begin(), plans.end(), [&](const auto& a, const auto& b) { return estimate(a) < estimate(b); });
+  // The chosen plan is timed first, and must not be the only one to find a cool GPU.
+  double fastest = bench.time_us(plans[0], INFINITY);
+  for (const sm90::Plan& plan : plans) {
+    if (estimate(plan) > within * estimate(plans[0])) break;
+    const double us = bench.time_us(plan, 1.15 * fastest);
+    fastest = std::min(fastest, us);
+    std::cout << problem << ' ' << us << ' ' << label(plan) << '\n';
   }
-  std::sort(timed.begin(), timed.end(), [](auto& a, auto& b) { return a.first < b.first; });
-  if (top < 0) {
-    cudaProfilerStart();
-    bench.run_once(timed[0].second);
-    cudaDeviceSynchronize();
-    cudaProfilerStop();
-    return;
-  }
-  std::vector<int> seen;
-  for (auto [us, plan] : timed) {
-    const int kind = (plan.tile().family == sm90::Family::kDecode) * 4 + plan.stages_input * 2 + plan.tile().rolls * 8 +
-                     (plan.blocks_per_sm(device) > 1);
-    if (us > 1.25 * best || std::count(seen.begin(), seen.end(), kind) >= top) continue;
-    seen.push_back(kind);
-    const auto go = [&](sm90::Plan p) {
-      report(problem, p, bench.time_us(p, 1e9), "knob", problem.m <= 256 ? bench.time_us(p, 0, true) : 0);
-    };
-    if (problem.has_packed_weights)
-      for (int hint : {0, 13, 14, 15, 5, 6, 7}) {
-        sm90::Plan p = plan;
-        p.hint = hint;
-        go(p);
-      }
-    if (problem.m > 1024 && !plan.tile().rolls)
-      for (int g : {1024, 4096}) {
-        sm90::Plan p = plan;
-        p.band_tokens = g;
-        go(p);
-      }
-  }
+  std::cout.flush();
 }
 
 }  // namespace
 }  // namespace octad::cuda
 
-int main() {
+int main(int argc, char** argv) try {
   using namespace octad::cuda;
-  const DeviceProperties& d = properties(0);
-  fprintf(stderr, "sms %d smem %d l2 %d bw %.0f clusters", d.sm_count, d.shared_bytes_per_sm, d.l2_bytes,
-          d.memory_bytes_per_us);
-  for (int c : d.resident_clusters) fprintf(stderr, " %d", c);
-  fprintf(stderr, "\n");
+  const double within = argc > 1 ? std::stod(argv[1]) : INFINITY;
+  std::cout << properties(0) << '\n';
   Arena arena;
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream), "create a stream");
-  puts(
-      "m,n,k,packed,decode,tokens,rows,splits,sharing,stages,blocks,staged,occ,us,tag,prefetch,trigger,mb,evict,group,"
-      "between");
-  int m = 0, n = 0, k = 0, top = 0;
-  for (std::string kind; std::cin >> m >> n >> k >> kind >> top; arena.reset()) {
-    sweep(Bench(arena, stream, m, n, k, kind == "layer"), top);
-    fflush(stdout);
+  for (sm90::Problem problem; std::cin >> problem; arena.reset()) {
+    sweep(Bench(arena, stream, problem.m, problem.n, problem.k, problem.has_packed_weights), within);
   }
+  if (!std::cin.eof()) throw std::invalid_argument("expected lines of M N K layer, or M N K product");
+} catch (const std::exception& error) {
+  std::cerr << "sweep_plans: " << error.what() << '\n';
+  return 1;
 }

@@ -36,7 +36,6 @@ DeviceProperties query(int device) {
   }
   found.sm_count = get(cudaDevAttrMultiProcessorCount);
   found.shared_bytes_per_sm = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  found.l2_bytes = get(cudaDevAttrL2CacheSize);
   // The clock is in kHz and the width in bits, with two transfers a clock.
   found.memory_bytes_per_us = get(cudaDevAttrMemoryClockRate) * 1e-3 * get(cudaDevAttrGlobalMemoryBusWidth) / 8 * 2;
   if (found.capability == kHopper) {

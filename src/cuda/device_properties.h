@@ -13,7 +13,6 @@ struct DeviceProperties {
   int capability = 0;
   int sm_count = 0;
   int shared_bytes_per_sm = 0;
-  int l2_bytes = 0;
   /// The memory's nominal rate.
   double memory_bytes_per_us = 0;
   /// By cluster size: how many clusters run at once, at one block per SM. A cluster cannot span groups of SMs, so

@@ -27,7 +27,6 @@ class DeviceGuard {
 struct Queue {
   void* stream = nullptr;
   bool can_overlap = false;
-  int hint = 0;
 };
 
 struct LaunchShape {

@@ -5,7 +5,11 @@
 namespace octad::cuda {
 namespace {
 
-int64_t code_bytes(const Matrix& values) { return values.rows * round_up(values.cols, kBlockSize); }
+bool keeps_its_codes(const Matrix& values) { return values.dtype == DType::kE4M3 && is_tma_addressable(values); }
+
+int64_t code_bytes(const Matrix& values) {
+  return keeps_its_codes(values) ? 0 : values.rows * round_up(values.cols, kBlockSize);
+}
 
 // Scales are column-major: a product reads one block's scales for many tokens at once.
 int64_t scale_stride(const Matrix& values) { return round_up(values.rows, 8); }
@@ -28,7 +32,7 @@ Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, c
                  a.block_rows},
                 reinterpret_cast<uint32_t*>(scales + scale_count(values))};
   if (a.is_quantized()) {
-    if (is_tma_addressable(values)) {
+    if (keeps_its_codes(values)) {
       staged.a.values = values;
     } else {
       launch_copy_codes(a, staged.a, queue);

@@ -63,7 +63,7 @@ __device__ __forceinline__ void sync_warpgroup(int group) {
   }
 }
 
-/// Meets every thread of the cluster without publishing stores: a releasing arrival costs a device-wide fence.
+/// Meets every live thread of the cluster without publishing stores: a releasing arrival costs a device-wide fence.
 __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -87,11 +87,13 @@ __device__ __forceinline__ void store_global_if(bool condition, void* target, ui
                : "memory");
 }
 
-__device__ __forceinline__ void load_word(uint32_t address, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(source) : "memory");
+/// One word, or an aligned run of four.
+template <int kWords>
+__device__ __forceinline__ void load_words(uint32_t address, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source), "n"(4 * kWords) : "memory");
 }
 
-/// Arrives once this thread's earlier `load_word`s have landed.
+/// Arrives once this thread's earlier `load_words` have landed.
 __device__ __forceinline__ void arrive_after_words(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }

@@ -14,6 +14,9 @@ struct Counters {
   int count = 0;
 };
 
+/// Lets the quantizer run under the products' division of L1 and shared memory, which an SM can change only when idle.
+void prepare_quantizer_for_products();
+
 void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue);
 void launch_dequantize(const ScaledMatrix& q, const Matrix& out, const Queue& queue);
 

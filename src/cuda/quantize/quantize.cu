@@ -1,6 +1,6 @@
 // Floats to E4M3 codes and scales, in one pass: each element is read once, into the registers of a team (group.cuh).
 //
-// For 1x128 blocks, a warp takes four neighbouring groups of one row, or of four. For 128x128 blocks, a block of
+// For 1x128 blocks, a warp takes four neighbouring groups of a row. For 128x128 blocks, a block of
 // threads takes one of them, four rows to a team.
 #include "cuda/alignment.h"
 #include "cuda/divisor.h"
@@ -53,13 +53,12 @@ __device__ __forceinline__ void store_group(const Piece<kType> (&pieces)[kHalves
   }
 }
 
-// A team beyond the last group of a row, or the last row, does that one again and writes the same bits.
-template <DType kType, int kRows, bool kIsWhole>
+// A team beyond the last group of a row does that one again, and writes the same bits.
+template <DType kType, bool kIsWhole>
 __global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ QuantizeParams p) {
   ptx::allow_next_kernel();
   const auto [down, across] = p.blocks_across.divide(blockIdx.x);
-  const int first_row = static_cast<int>(down * kWarps + threadIdx.x / 32) * kRows;
-  const int last_row = static_cast<int>(p.x.rows) - 1;
+  const int row = static_cast<int>(down * kWarps + threadIdx.x / 32);
   const int group = min(static_cast<int>(across * kTeamsPerWarp + threadIdx.x / kTeamLanes % kTeamsPerWarp),
                         static_cast<int>(p.out.scales.cols) - 1);
   ptx::wait_for_previous_kernel();
@@ -67,17 +66,13 @@ __global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant_
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < p.counters.count; i += kThreads) p.counters.data[i] = 0;
   }
-  if (first_row > last_row) return;
+  if (row >= p.x.rows) return;
 
-  Piece<kType> pieces[kRows][kHalves];
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) load_group<kIsWhole>(pieces[i], p, min(first_row + i, last_row), group);
-  const TeamScales<kRows> scales(pieces);
-#pragma unroll
-  for (int i = 0; i < kRows; ++i)
-    store_group<kIsWhole>(pieces[i], scales.inverse(i), p, min(first_row + i, last_row), group);
-  if (scales.writes_scale())
-    *p.out.scales.at<float>(min(first_row + scales.own_group(), last_row), group) = scales.own_scale();
+  Piece<kType> pieces[kHalves];
+  load_group<kIsWhole>(pieces, p, row, group);
+  const float scale = e4m3_block_scale(team_amax_bits(pieces));
+  store_group<kIsWhole>(pieces, 1.0f / scale, p, row, group);
+  if (threadIdx.x % kTeamLanes == 0) *p.out.scales.at<float>(row, group) = scale;
 }
 
 template <DType kType>
@@ -110,22 +105,22 @@ void launch_for(const Matrix& x, const ScaledMatrix& out, const Counters& counte
   const bool codes_aligned = has_aligned_rows(out.values, CodePiece::kAlignmentBytes);
   const auto run = [&](auto kernel, int block_rows, int block_groups) {
     const int64_t across = ceil_div(out.scales.cols, block_groups);
-    if (queue.hint & 4)
-      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, queue.hint & 8 ? 100 : -1);
     launch(kernel, {.blocks = ceil_div(x.rows, block_rows) * across, .threads = kThreads, .starts_early = true},
            QuantizeParams{x, out, counters, Divisor(across), x_aligned, codes_aligned}, queue);
   };
   if (out.block_rows != 1) return run(quantize_squares<kType>, kBlockSize, 1);
-  if (!x_aligned || !codes_aligned || x.cols % kBlockSize != 0)
-    return run(quantize_rows<kType, 1, false>, kWarps, kTeamsPerWarp);
-  const int mode = queue.hint & 3;
-  if (mode == 1 || (mode == 0 && x.rows * x.cols <= 1 << 20))
-    return run(quantize_rows<kType, 1, true>, kWarps, kTeamsPerWarp);
-  if (mode == 2) return run(quantize_rows<kType, 2, true>, 2 * kWarps, kTeamsPerWarp);
-  run(quantize_rows<kType, 4, true>, 4 * kWarps, kTeamsPerWarp);
+  const bool is_whole = x_aligned && codes_aligned && x.cols % kBlockSize == 0;
+  run(is_whole ? quantize_rows<kType, true> : quantize_rows<kType, false>, kWarps, kTeamsPerWarp);
 }
 
 }  // namespace
+
+void prepare_quantizer_for_products() {
+  for (const auto kernel : {quantize_rows<DType::kFloat16, true>, quantize_rows<DType::kBFloat16, true>}) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "load the quantizer");
+  }
+}
 
 void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue) {
   switch (x.dtype) {

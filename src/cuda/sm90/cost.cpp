@@ -1,19 +1,151 @@
+// A call is bound either by memory, which must deliver the weights, or by the chain from the kernel before it: stage
+// the activations, take the busiest SM's steps, add up the splits. Limits that are close disturb one another, so they
+// are combined by a smooth maximum.
 #include "cuda/sm90/cost.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace octad::cuda::sm90 {
+namespace {
 
-double estimate_us(const Problem& problem, const Plan& plan, const DeviceProperties& device) {
-  const double tokens = plan.tile().tokens;
-  const double tiles = ceil_div(problem.m, plan.tile().tokens) * double(ceil_div(problem.n, plan.rows)) * plan.splits;
-  const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
-  const double waves = double(ceil_div(int64_t(tiles), resident));
-  const double steps = ceil_div(ceil_div(problem.k, kBlockSize), plan.splits);
-  const double cycles = std::max({tokens * plan.rows / 30, (tokens + plan.rows) * 3.0, 250.0});
-  return waves * (steps * cycles + 500 + (plan.splits > 1 ? tokens * plan.rows / 6 : 0)) / 1700 +
-         (plan.stages_input ? 1.5 : 0) + (plan.blocks_per_sm(device) > 1 ? 0 : 1) +
-         (plan.sharing == Sharing::kNone ? 0.1 : 0);
+constexpr double kTileBytes = kBlockSize * kBlockSize;
+
+double smooth_max(double a, double b, double c = 0) {
+  const auto eighth_power = [](double x) { return (x * x * x * x) * (x * x * x * x); };
+  return std::sqrt(std::sqrt(std::sqrt(eighth_power(a) + eighth_power(b) + eighth_power(c))));
+}
+
+class Estimate {
+ public:
+  Estimate(const Problem& problem, const Plan& plan, const DeviceProperties& device, const Costs& costs)
+      : problem_(problem),
+        plan_(plan),
+        device_(device),
+        costs_(costs),
+        is_decode_(plan.tile().family == Family::kDecode),
+        own_(is_decode_ ? costs.decode : costs.tiled),
+        is_fused_(!plan.stages_input && problem.input == Input::kFusableFloats),
+        has_room_(plan.blocks_per_sm(device) > 1),
+        resident_(device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks()),
+        late_share_(std::clamp(2 - (has_room_ ? 2.0 : 1.0) * resident_ / plan.blocks, 0.0, 1.0)),
+        tile_share_(plan.tile().tokens * plan.rows / kTileBytes),
+        steps_(ceil_div(ceil_div(problem.k, kBlockSize), plan.splits)),
+        tiles_(static_cast<double>(count_tiles(problem, plan))),
+        turns_(std::ceil(tiles_ / resident_)) {}
+
+  [[nodiscard]] double total() const {
+    const double start =
+        own_.start + late_share_ * own_.late_start + (plan_.sharing == Sharing::kNone ? 0 : costs_.start_of_pair);
+    const double chain = start + staging() + smooth_max(busiest_sm(), l2()) + ending();
+    const double streaming = memory();
+    return smooth_max(chain, streaming) + own_.share_of_lesser_bound * std::min(chain, streaming);
+  }
+
+ private:
+  // What one block asks of L2 in a step.
+  [[nodiscard]] double token_bytes() const {
+    const double tokens = std::min(plan_.tile().tokens, problem_.m);
+    return tokens * kBlockSize * (is_fused_ ? 2 : 1) / (plan_.sharing == Sharing::kTokens ? 2 : 1);
+  }
+  [[nodiscard]] double weight_bytes() const {
+    return plan_.rows * kBlockSize / (plan_.sharing == Sharing::kWeights ? 2.0 : 1.0);
+  }
+
+  [[nodiscard]] double arithmetic_step() const {
+    const int tokens = plan_.tile().tokens;
+    if (is_decode_) {
+      const double strips = plan_.rows <= kStripRows ? own_.step_of_lone_warpgroup_factor : 1;
+      return (own_.step + tokens / double{kBlockSize} * own_.step_per_128x128) * strips +
+             (is_fused_ ? (tokens + problem_.m) / 32.0 * own_.step_extra : 0);
+    }
+    const TiledLayout layout{tokens, plan_.rows};
+    const bool is_scattered = problem_.input == Input::kCodesWithScatteredScales && !plan_.stages_input;
+    // The longer a row of scales, the fewer of them L1 keeps.
+    const double scattered = is_scattered ? tokens / double{kBlockSize} * std::min(problem_.k / 8192.0, 1.0) : 0;
+    return (own_.step + tile_share_ * own_.step_per_128x128) *
+               (layout.consumer_groups() == 1 ? own_.step_of_lone_warpgroup_factor : 1) +
+           layout.weight_scales() * layout.strips_per_group() * costs_.step_per_weight_scale +
+           scattered * own_.step_extra;
+  }
+
+  [[nodiscard]] double busiest_sm() const {
+    const double crowded = std::min(own_.crowding_share * tiles_ / resident_, 1.0);
+    const double at_once = !has_room_ ? 1 : turns_ > 1 ? 2 : 1 + crowded;
+    const double waves = has_room_ ? std::max(turns_ / 2, 1.0) : turns_;
+    const double arithmetic = arithmetic_step() * (1 + (at_once - 1) * (own_.sharing_an_sm_factor - 1));
+    const double fetch =
+        at_once * (token_bytes() + weight_bytes() * unloaded_share()) / kTileBytes * own_.step_per_16k_fetched;
+    const double latency = own_.load_latency / (plan_.stages - 1) * std::max(1 - plan_.stages / (waves * steps_), 0.0);
+    const double between = tile_share_ * costs_.store_per_128x128 + (plan_.is_persistent ? 0 : own_.later_wave);
+    return waves * steps_ * smooth_max(arithmetic, fetch, latency) + (waves - 1) * between;
+  }
+
+  // Of a ring, when the kernel before ends.
+  [[nodiscard]] double preloaded_share() const {
+    if (!problem_.has_packed_weights) return 0;
+    return (1 - late_share_) * own_.preloaded_share +
+           (plan_.stages_input ? late_share_ * costs_.preloaded_share_while_staging : 0);
+  }
+
+  // Of the weights, at that time.
+  [[nodiscard]] double unloaded_share() const {
+    return 1 - std::min(preloaded_share() * std::min(plan_.stages, steps_) * plan_.blocks / (tiles_ * steps_), 1.0);
+  }
+
+  // Requests for the same tile by many SMs at once are partly merged on their way.
+  [[nodiscard]] double l2() const {
+    const double bytes = tiles_ * steps_ *
+                         (weight_bytes() * (problem_.m > plan_.tile().tokens ? costs_.shared_weight_traffic_share : 1) +
+                          token_bytes() * costs_.token_traffic_share);
+    return bytes / kTileBytes / device_.sm_count * own_.l2_step_per_16k;
+  }
+
+  [[nodiscard]] double ending() const {
+    if (plan_.splits == 1 && problem_.has_tma_output) return tile_share_ * costs_.last_store_per_128x128;
+    return own_.split_sum + plan_.splits * own_.split_sum_per_block + tile_share_ * own_.split_sum_per_128x128;
+  }
+
+  [[nodiscard]] double staging() const {
+    if (!plan_.stages_input) return 0;
+    if (problem_.input == Input::kCodesWithScatteredScales) return costs_.staging_of_scales;
+    const double later = plan_.tile().rolls ? problem_.m - plan_.head_tokens : 0;
+    const double bytes = 3.0 * problem_.k * (problem_.m - later * (1 - costs_.rolling_share));
+    return costs_.staging + bytes / device_.memory_bytes_per_us * costs_.staging_time_factor;
+  }
+
+  // Memory idles between two calls, but less if the rings fill with packed weights meanwhile.
+  [[nodiscard]] double memory() const {
+    const double weights =
+        static_cast<double>(problem_.n) * problem_.k * costs_.memory_time_factor / device_.memory_bytes_per_us;
+    const double waiting = std::max(own_.idle + staging() - weights * (1 - unloaded_share()), 0.0);
+    const double draining = ending() * own_.idle_share_of_ending;
+    return weights + waiting + draining + late_share_ * own_.idle_if_late;
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  const DeviceProperties& device_;
+  const Costs& costs_;
+  bool is_decode_;
+  const FamilyCosts& own_;
+  bool is_fused_;
+  // For a second block on each SM, of this call or of the next.
+  bool has_room_;
+  int resident_;
+  // Of the blocks, those that find no place until the call before has ended.
+  double late_share_;
+  double tile_share_;
+  int steps_;
+  double tiles_;
+  // Tiles on the busiest SM.
+  double turns_;
+};
+
+}  // namespace
+
+double estimate_us(const Problem& problem, const Plan& plan, const DeviceProperties& device, const Costs& costs) {
+  return Estimate(problem, plan, device, costs).total();
 }
 
 }  // namespace octad::cuda::sm90

@@ -50,6 +50,13 @@ ScaleSource source_of(const ScaledMatrix& q) {
           std::countr_zero(static_cast<unsigned>(q.block_rows))};
 }
 
+// Staged scales are padded.
+bool has_scale_runs(const ScaledMatrix& a, bool is_staged) {
+  const Matrix& scales = a.scales;
+  return a.block_rows == 1 && scales.row_stride == 1 && is_aligned(scales.data, 16) && scales.col_stride % 4 == 0 &&
+         (is_staged || scales.rows % 4 == 0);
+}
+
 Bands bands_of(const Product& product, int unit_tokens, int unit_rows, int band_tokens) {
   const auto levels = static_cast<uint32_t>(ceil_div(product.m(), unit_tokens));
   const auto columns = static_cast<uint32_t>(ceil_div(product.n(), unit_rows));
@@ -74,6 +81,7 @@ KernelParams params_of(const Product& product, const Rolling& rolling, const Pla
                       .is_persistent = plan.is_persistent,
                       .has_tma_output = has_tma_output(product),
                       .reads_weights_once = product.m() <= int64_t{tokens} * weight_parts,
+                      .has_scale_runs = has_scale_runs(product.a, plan.stages_input),
                       .packed_weights = is_packed ? static_cast<const uint8_t*>(product.w.values.data) : nullptr,
                       .padded_rows = static_cast<int>(round_up(product.n(), gpu_tiles::kRowMultiple)),
                       .bands = bands_of(product, tokens * weight_parts, plan.rows * token_parts, plan.band_tokens),
@@ -104,6 +112,7 @@ void load_kernels(DeviceProperties& device) {
             "load the Hopper kernels");
     }
   }
+  prepare_quantizer_for_products();
   device.resident_clusters[1] = device.sm_count;
   for (int size = 2; size <= kMaxClusterBlocks; ++size) {
     device.resident_clusters.at(size) =
@@ -133,7 +142,7 @@ Problem problem_of(const Product& product, bool batch_invariant) {
 }
 
 void run(const Product& product, const Plan& plan, const Context& context) {
-  const Queue queue{context.stream, true, plan.hint};
+  const Queue queue{context.stream, true};
   Product ready = product;
   Rolling rolling{};
   if (plan.stages_input) {

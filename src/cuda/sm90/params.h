@@ -62,6 +62,8 @@ struct KernelParams {
   bool has_tma_output;
   /// No other block reads the same weights later.
   bool reads_weights_once;
+  /// The scales of each four tokens, the last four too, are one aligned run.
+  bool has_scale_runs;
   /// Null if the weights are not packed.
   const uint8_t* packed_weights;
   int padded_rows;

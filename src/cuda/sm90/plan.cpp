@@ -10,6 +10,8 @@ namespace {
 constexpr int kRegistersPerSm = 65536;
 // A block may hold two stages while a third is loading.
 constexpr int kMinStages = 3;
+// The schedule counts in 32 bits.
+constexpr int64_t kMaxTiles = int64_t{1} << 30;
 
 bool has_usable_codes(const Problem& problem) {
   return problem.input == Input::kCodes || problem.input == Input::kCodesWithScatteredScales;
@@ -22,8 +24,7 @@ TiledLayout tiled_layout(const Plan& plan) {
 int blocks_by_registers(const Plan& plan) {
   const bool is_decode = plan.tile().family == Family::kDecode;
   return kRegistersPerSm / plan.threads() /
-         (is_decode ? DecodeLayout::registers(plan.tile().tokens, plan.tile().rows / (2 * kStripRows))
-                    : tiled_layout(plan).launch_registers());
+         (is_decode ? DecodeLayout::kRegisters : tiled_layout(plan).launch_registers());
 }
 
 // Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
@@ -59,67 +60,65 @@ void add_decode_plans(std::vector<Plan>& plans, int instance, const Problem& pro
   const bool is_narrowest_fit = problem.m <= tile.tokens && (tile.tokens == 8 || problem.m > tile.tokens / 2);
   if (!is_narrowest_fit || problem.k % 8 != 0) return;
   const int k_blocks = ceil_div(problem.k, kBlockSize);
-  const int fewest_rows = tile.rows > 2 * kStripRows ? 2 * kStripRows + kFragmentRows : kFragmentRows;
-  for (int rows = fewest_rows; rows <= tile.rows; rows += kFragmentRows) {
+  for (int rows = kFragmentRows; rows <= tile.rows; rows += kFragmentRows) {
     const int tiles = ceil_div(problem.n, rows);
     for (int splits = 1; splits <= most_splits(problem, tiles, device); ++splits) {
-      Plan plan{.instance = instance, .rows = rows, .splits = splits, .blocks = tiles * splits};
-      if (problem.input != Input::kStaged) add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
-      plan.stages_input = true;
-      if (!has_usable_codes(problem)) add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
+      const Plan plan{.instance = instance,
+                      .rows = rows,
+                      .splits = splits,
+                      .blocks = tiles * splits,
+                      .stages_input = problem.input == Input::kStaged};
+      add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
     }
   }
+}
+
+// The sum over K takes any output, but needs the ring for it, so each block computes one tile.
+void add_summing_plans(std::vector<Plan>& plans, Plan plan, const Problem& problem, const DeviceProperties& device) {
+  const int most = most_splits(problem, count_tiles(problem, plan), device);
+  const int least_stages = ceil_div(sum_buffer_bytes(plan.tile().tokens, plan.rows), tiled_layout(plan).stage_bytes());
+  for (plan.splits = problem.has_tma_output ? 2 : 1; plan.splits <= most; ++plan.splits) {
+    plan.blocks = static_cast<int>(count_tiles(problem, plan));
+    add_ring_depths(plans, plan, ceil_div(ceil_div(problem.k, kBlockSize), plan.splits), least_stages, device);
+  }
+}
+
+void add_storing_plans(std::vector<Plan>& plans, Plan plan, const Problem& problem, const DeviceProperties& device) {
+  const int64_t tiles = count_tiles(problem, plan);
+  const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
+  const int unit_tokens = plan.tile().tokens * (plan.sharing == Sharing::kWeights ? 2 : 1);
+  if (plan.tile().rolls) {
+    // The first band is as low as keeps every block busy, and is all that must be quantized ahead.
+    const int wave_tokens = ceil_div(resident, ceil_div(problem.n, plan.rows)) * plan.tile().tokens;
+    plan.head_tokens = plan.band_tokens = round_up(std::max(wave_tokens, plan.band_tokens / 2), unit_tokens);
+    if (plan.head_tokens >= problem.m) return;
+  } else if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
+    Plan at_once = plan;
+    at_once.blocks = static_cast<int>(tiles);
+    // Pairs that share weights then have neighbours that share tokens.
+    if (plan.sharing == Sharing::kWeights) at_once.band_tokens = unit_tokens;
+    add_ring_depths(plans, at_once, ceil_div(problem.k, kBlockSize), kMinStages, device);
+  }
+  plan.is_persistent = true;
+  plan.blocks = resident;
+  if (tiles > resident && fit_stages(plan, kMaxStages, 1, device)) plans.push_back(plan);
 }
 
 void add_tiled_plans(std::vector<Plan>& plans, int instance, bool stages_input, const Problem& problem,
                      const DeviceProperties& device) {
   const Tile& tile = kTiles.at(instance);
-  if (tile.tokens > kStripRows && problem.m <= tile.tokens / 2) return;
-  const int k_blocks = ceil_div(problem.k, kBlockSize);
-  const int64_t token_tiles = ceil_div(problem.m, tile.tokens);
-  const int64_t row_tiles = ceil_div(problem.n, tile.rows);
-  if (token_tiles * row_tiles >= int64_t{1} << 30) return;
-  if (tile.rolls && (problem.input != Input::kFusableFloats || problem.k % kBlockSize != 0 || !problem.has_tma_output))
-    return;
-  const Plan base{.instance = instance, .rows = tile.rows, .stages_input = stages_input};
-  const int stage_bytes = tiled_layout(base).stage_bytes();
+  Plan plan{.instance = instance, .rows = tile.rows, .stages_input = stages_input};
+  const bool is_half_empty = tile.tokens > kStripRows && problem.m <= tile.tokens / 2;
+  const bool can_roll = problem.input == Input::kFusableFloats && problem.k % kBlockSize == 0;
+  if (is_half_empty || (tile.rolls && !can_roll) || count_tiles(problem, plan) >= kMaxTiles) return;
 
-  // The sum over K takes any output, but needs the ring for it, so each block computes one tile.
-  for (int splits = problem.has_tma_output ? 2 : 1;
-       !tile.rolls && splits <= most_splits(problem, token_tiles * row_tiles, device); ++splits) {
-    Plan plan = base;
-    plan.splits = splits;
-    plan.blocks = static_cast<int>(token_tiles * row_tiles * splits);
-    const int least = ceil_div(sum_buffer_bytes(tile.tokens, tile.rows), stage_bytes);
-    add_ring_depths(plans, plan, ceil_div(k_blocks, splits), least, device);
-  }
+  if (!tile.rolls) add_summing_plans(plans, plan, problem, device);
   if (!problem.has_tma_output) return;
-
   for (const Sharing sharing : {Sharing::kNone, Sharing::kTokens, Sharing::kWeights}) {
-    if ((sharing == Sharing::kTokens && row_tiles == 1) || (sharing == Sharing::kWeights && token_tiles == 1)) continue;
-    Plan plan = base;
+    if (sharing == Sharing::kTokens && problem.n <= tile.rows) continue;
+    if (sharing == Sharing::kWeights && problem.m <= tile.tokens) continue;
     plan.sharing = sharing;
-    const int64_t tiles = round_up(token_tiles, sharing == Sharing::kWeights ? 2 : 1) *
-                          round_up(row_tiles, sharing == Sharing::kTokens ? 2 : 1);
-    const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
-    if (tile.rolls) {
-      // The first band is as low as keeps every block busy, and is all that must be quantized ahead.
-      const int unit_tokens = tile.tokens * (sharing == Sharing::kWeights ? 2 : 1);
-      plan.band_tokens = round_up(std::max<int>(ceil_div(resident, row_tiles) * tile.tokens, 1024), unit_tokens);
-      plan.head_tokens = plan.band_tokens;
-      if (plan.head_tokens >= problem.m) continue;
-    } else if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
-      Plan at_once = plan;
-      at_once.blocks = static_cast<int>(tiles);
-      // Pairs that share weights then have neighbours that share tokens.
-      if (sharing == Sharing::kWeights) at_once.band_tokens = 2 * tile.tokens;
-      add_ring_depths(plans, at_once, k_blocks, kMinStages, device);
-    }
-    if (tiles > resident) {
-      plan.is_persistent = true;
-      plan.blocks = resident;
-      if (fit_stages(plan, kMaxStages, 1, device)) plans.push_back(plan);
-    }
+    add_storing_plans(plans, plan, problem, device);
   }
 }
 
@@ -136,6 +135,11 @@ int Plan::shared_bytes() const {
 int Plan::blocks_per_sm(const DeviceProperties& device) const {
   return std::min(blocks_by_registers(*this),
                   device.shared_bytes_per_sm / (shared_bytes() + kReservedSharedBytesPerBlock));
+}
+
+int64_t count_tiles(const Problem& problem, const Plan& plan) {
+  return round_up(ceil_div(int64_t{problem.m}, plan.tile().tokens), plan.sharing == Sharing::kWeights ? 2 : 1) *
+         round_up(ceil_div(int64_t{problem.n}, plan.rows), plan.sharing == Sharing::kTokens ? 2 : 1) * plan.splits;
 }
 
 std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device) {

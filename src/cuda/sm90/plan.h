@@ -55,7 +55,6 @@ struct Plan {
   /// ones.
   bool stages_input = false;
 
-  int hint = 0;
   /// Tokens in a band of the schedule (tiled/schedule.cuh).
   int band_tokens = 2048;
   /// For a kernel that quantizes the later tokens itself: how many the kernel ahead does.
@@ -67,6 +66,9 @@ struct Plan {
   [[nodiscard]] int shared_bytes() const;
   [[nodiscard]] int blocks_per_sm(const DeviceProperties& device) const;
 };
+
+/// The tiles that the plan computes: each part of K counts, and so does a pair's tile beyond the matrix.
+int64_t count_tiles(const Problem& problem, const Plan& plan);
 
 /// Every plan that computes the problem rightly. In batch-invariant mode none splits K, and then all give the same
 /// bits.

@@ -18,11 +18,6 @@
 
 namespace octad::cuda::sm90 {
 
-/// Every thread of a block that only loads calls this, where the consumers make a `SplitSum`.
-__device__ __forceinline__ void pass_split_sum(const KernelParams& p) {
-  if (p.splits > 1) ptx::meet_cluster();
-}
-
 /// A warp's fragment has `kQuads` quads.
 template <int kConsumerThreads, int kQuads>
 class SplitSum {
@@ -30,7 +25,8 @@ class SplitSum {
   static constexpr int kParcelQuads = kQuads % kMaxParcelQuads == 0 ? kMaxParcelQuads : kQuads % 2 == 0 ? 2 : 1;
   using Parcel = float4[kParcelQuads];
 
-  /// Waits until all that will receive sums have finished with their rings, which become the `buffer`.
+  /// Waits until all that will receive sums have finished with their rings, which become the `buffer`. The
+  /// producers have ended by then, or soon will, and a cluster's barrier does not wait for threads that have ended.
   __device__ __forceinline__ SplitSum(const KernelParams& p, uint32_t buffer, uint32_t barrier, int rank, int fragments)
       : slots_(buffer + 16 * lane_index()),
         barrier_(barrier),

@@ -27,23 +27,19 @@ struct Tile {
   bool rolls = false;
 };
 
+// clang-format off
 constexpr std::array kTiles = std::to_array<Tile>({
-    {Family::kDecode, 8, 128},        {Family::kDecode, 8, 256},        {Family::kDecode, 16, 128},
-    {Family::kDecode, 16, 256},       {Family::kDecode, 32, 128},       {Family::kDecode, 32, 256},
+    {Family::kDecode, 8, 128}, {Family::kDecode, 16, 128}, {Family::kDecode, 32, 128},
 
-    {Family::kTiled, 64, 16},         {Family::kTiled, 64, 32},         {Family::kTiled, 64, 48},
-    {Family::kTiled, 64, 64},         {Family::kTiled, 64, 96},         {Family::kTiled, 64, 112},
-    {Family::kTiled, 64, 128},        {Family::kTiled, 64, 192},
+    {Family::kTiled, 64, 32}, {Family::kTiled, 64, 48}, {Family::kTiled, 64, 64},
+    {Family::kTiled, 64, 96}, {Family::kTiled, 64, 112}, {Family::kTiled, 64, 128},
 
-    {Family::kTiled, 128, 32},        {Family::kTiled, 128, 48},        {Family::kTiled, 128, 64},
-    {Family::kTiled, 128, 96},        {Family::kTiled, 128, 112},       {Family::kTiled, 128, 128},
-    {Family::kTiled, 128, 160},       {Family::kTiled, 128, 176},       {Family::kTiled, 128, 192},
+    {Family::kTiled, 128, 64}, {Family::kTiled, 128, 96}, {Family::kTiled, 128, 112},
+    {Family::kTiled, 128, 128}, {Family::kTiled, 128, 160}, {Family::kTiled, 128, 192},
 
-    {Family::kTiled, 256, 64},        {Family::kTiled, 256, 96},        {Family::kTiled, 256, 112},
-    {Family::kTiled, 256, 128},
-
-    {Family::kTiled, 128, 192, true}, {Family::kTiled, 256, 128, true},
+    {Family::kTiled, 256, 112}, {Family::kTiled, 256, 128}, {Family::kTiled, 256, 128, true},
 });
+// clang-format on
 
 constexpr int kWarpgroupThreads = 128;
 /// wgmma's tall operand is a strip of 64 rows, of which each warp holds a fragment of 16.
@@ -70,14 +66,13 @@ OCTAD_INLINE constexpr int sum_buffer_bytes(int tokens, int rows) {
 struct DecodeLayout {
   static constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + 32;
+  /// The most with which two blocks share an SM.
+  static constexpr int kRegisters = 96;
   /// Groups of 128 activations in a chunk.
   static constexpr int kChunkGroups = 128;
 
   int rows;
   int stages;
-
-  /// Two blocks share an SM at 96 registers, which the largest tile cannot keep to.
-  OCTAD_INLINE static constexpr int registers(int tokens, int strips) { return tokens * strips <= 32 ? 96 : 168; }
 
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return rows * kBlockSize; }
   [[nodiscard]] OCTAD_INLINE constexpr int chunk_offset() const { return stages * stage_bytes(); }
@@ -91,7 +86,7 @@ struct DecodeLayout {
 struct TiledLayout {
   static constexpr int kFewestProducerRegisters = 40;
   static constexpr int kFewestConsumerRegisters = 88;
-  static constexpr int kWeightScaleSlots = 12;
+  static constexpr int kWeightScaleSlots = 8;
 
   int tokens;
   int rows;
@@ -111,7 +106,7 @@ struct TiledLayout {
   /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need their
   /// totals, the partial sums in flight, the scales, and some for addresses.
   [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
-    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + (rows / rows_per_scale() > 3 ? 40 : 24);
+    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + (weight_scales() > 3 ? 40 : 24);
     const int each = round_up(wanted < kFewestConsumerRegisters ? kFewestConsumerRegisters : wanted, 8);
     return round_up(ceil_div(each * consumer_groups() + kFewestProducerRegisters * producer_groups(), groups()), 8);
   }
@@ -124,6 +119,7 @@ struct TiledLayout {
 
   /// Tiles start at multiples of `rows`, so each run of this many of their rows lies in one block of scales.
   [[nodiscard]] OCTAD_INLINE constexpr int rows_per_scale() const { return largest_power_of_two_factor(kBlockSize); }
+  [[nodiscard]] OCTAD_INLINE constexpr int weight_scales() const { return rows / rows_per_scale(); }
   /// The width of the boxes in which TMA writes the output.
   [[nodiscard]] OCTAD_INLINE constexpr int box_cols() const { return largest_power_of_two_factor(64); }
 

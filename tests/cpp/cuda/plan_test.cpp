@@ -12,10 +12,10 @@
 namespace octad::cuda::sm90 {
 namespace {
 
-constexpr DeviceProperties kH100{90, 132, 233472, 50 << 20, 3352320, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
-constexpr DeviceProperties kH20{90, 78, 233472, 60 << 20, 4022784, {0, 78, 39, 23, 16, 14, 8, 7, 7}};
+constexpr DeviceProperties kH100{90, 132, 233472, 3352320, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr DeviceProperties kH20{90, 78, 233472, 4022784, {0, 78, 39, 23, 16, 14, 8, 7, 7}};
 // A slice of a GPU, on which large clusters do not fit.
-constexpr DeviceProperties kSlice{90, 6, 233472, 6 << 20, 400000, {0, 6, 3, 2, 1, 1, 1, 0, 0}};
+constexpr DeviceProperties kSlice{90, 6, 233472, 400000, {0, 6, 3, 2, 1, 1, 1, 0, 0}};
 
 Problem layer(int m, int n, int k) { return {m, n, k, Input::kFusableFloats, true, true, false}; }
 

@@ -1,6 +1,6 @@
 // The block-FP8 product for few tokens, where the time goes into reading the weights once.
 //
-// A block takes up to 256 weight rows and a range of K; the blocks of a cluster share rows and split K. The weights
+// A block takes up to 128 weight rows and a range of K; the blocks of a cluster share rows and split K. The weights
 // are wgmma's 64-row operand and the tokens its narrow one, so the sums are the output transposed.
 //
 //   warp 8      streams weight tiles into the ring, and starts to while the kernel ahead still runs
@@ -47,33 +47,27 @@ __device__ __forceinline__ void store_transposed(const KernelParams& p, int firs
 // Adds `kBlocks` blocks of 128 terms, from the chunk's block `first` on. A product this narrow is mostly latency, so
 // all of them are started before the first is awaited.
 //
-// Strip s of warpgroup g is rows 128s + 64g on. A strip that reaches past the block's rows reads on into the next
+// The second warpgroup has the rows from 64 on. A strip that reaches past the block's rows reads on into the next
 // stage, or the chunk, and those sums are dropped.
-template <int kBlocks, int kStrips, int kRegisters>
-__device__ __forceinline__ void multiply(float (&sums)[kStrips][kRegisters], const float (&weight_scales)[kStrips],
-                                         const Work& work, int group_row, int first, Ring& ring) {
+template <int kBlocks, int kRegisters>
+__device__ __forceinline__ void multiply(float (&sums)[kRegisters], float weight_scales, const Work& work,
+                                         int group_row, int first, Ring& ring) {
   constexpr int kTokens = 2 * kRegisters;
   const uint32_t weights = ptx::tile_handle(work.shared) + group_row * ptx::kHandlesPerRow;
   const uint32_t tokens = ptx::tile_handle(work.shared + work.layout.chunk_offset());
   const uint32_t token_scales = work.shared + work.layout.scales_offset() + lane_index() % 4 * 8;
-  float partial[kBlocks][kStrips][kRegisters];
+  float partial[kBlocks][kRegisters];
   uint32_t used[kBlocks];
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i, ring.advance()) {
     used[i] = ring.empty();
     ring.wait_until_full();
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      ptx::start_product(partial[i][strip],
-                         weights + (ring.stage * work.layout.rows + strip * 2 * kStripRows) * ptx::kHandlesPerRow,
-                         tokens + (first + i) * kTokens * ptx::kHandlesPerRow);
-    }
+    ptx::start_product(partial[i], weights + ring.stage * work.layout.rows * ptx::kHandlesPerRow,
+                       tokens + (first + i) * kTokens * ptx::kHandlesPerRow);
   }
-  float factors[kBlocks][kStrips];
+  float factors[kBlocks];
 #pragma unroll
-  for (int i = 0; i < kBlocks * kStrips; ++i) {
-    factors[i / kStrips][i % kStrips] = __shfl_sync(~0U, weight_scales[i % kStrips], first + i / kStrips);
-  }
+  for (int i = 0; i < kBlocks; ++i) factors[i] = __shfl_sync(~0U, weight_scales, first + i);
   ptx::wait_for_products<0>();
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
@@ -81,86 +75,65 @@ __device__ __forceinline__ void multiply(float (&sums)[kStrips][kRegisters], con
   }
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) ptx::claim(partial[i][strip]);
+    ptx::claim(partial[i]);
 #pragma unroll
     for (int quad = 0; quad < kRegisters / 4; ++quad) {
       const float2 scales = ptx::load_float2(token_scales + ((first + i) * kTokens + 8 * quad) * 4);
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-#pragma unroll
-        for (int j = 4 * quad; j < 4 * quad + 4; ++j) {
-          sums[strip][j] =
-              fmaf(partial[i][strip][j], (j % 2 == 0 ? scales.x : scales.y) * factors[i][strip], sums[strip][j]);
-        }
+      for (int j = 4 * quad; j < 4 * quad + 4; ++j) {
+        sums[j] = fmaf(partial[i][j], (j % 2 == 0 ? scales.x : scales.y) * factors[i], sums[j]);
       }
     }
   }
 }
 
-template <int kTokens, int kStrips, DType kInput>
+template <int kTokens, DType kInput>
 __device__ __forceinline__ void consume(const KernelParams& p, const Work& work, Ring ring) {
   using Activations = Chunk<kTokens, kInput>;
-  constexpr int kQuads = kTokens / 8;
   const int warp = warp_index();
   const int group_row = warp / 4 * kStripRows;
-  const uint32_t token_tiles = work.shared + work.layout.chunk_offset();
-  const uint32_t token_scales = work.shared + work.layout.scales_offset();
 
   // Lane i holds the weight scale of the chunk's block i; a warp's 16 rows share it.
   Activations chunk(p.a, work.range.first, work.range.count);
-  float fetched_scales[kStrips];
+  float fetched_scales = 0;
   const auto fetch = [&](int done) {
     chunk.fetch();
     const int block = work.range.first + min(done + lane_index() % Activations::kBlocks, work.range.count - 1);
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const int row = work.first_row + (strip * kConsumerWarps + warp) * kFragmentRows;
-      fetched_scales[strip] = *reinterpret_cast<const float*>(p.weight_scales.at(row, block));
-    }
+    fetched_scales = *reinterpret_cast<const float*>(p.weight_scales.at(work.first_row + warp * kFragmentRows, block));
   };
   if (warp == 0) prefetch_side_operands(p, work.first_row, p.rows, work.range);
   ptx::wait_for_previous_kernel();
   fetch(0);
   ptx::allow_next_kernel();
 
-  float sums[kStrips][4 * kQuads] = {};
+  float sums[kTokens / 2] = {};
   for (int done = 0; done < work.range.count; done += Activations::kBlocks) {
     const int blocks = min(Activations::kBlocks, work.range.count - done);
     // The other warpgroup may still be multiplying the last chunk.
     if (done > 0) ptx::sync_first_threads<DecodeLayout::kConsumerThreads>();
-    chunk.stage(token_tiles, token_scales);
-    float weight_scales[kStrips];
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) weight_scales[strip] = fetched_scales[strip];
+    chunk.stage(work.shared + work.layout.chunk_offset(), work.shared + work.layout.scales_offset());
+    const float weight_scales = fetched_scales;
     ptx::sync_first_threads<DecodeLayout::kConsumerThreads>();
     if (done + blocks < work.range.count) fetch(done + blocks);
     if (group_row >= p.rows) continue;
 
-    constexpr int kAtOnce = kStrips == 1 ? 2 : 1;
     int block = 0;
 #pragma unroll 1
-    for (; block + kAtOnce <= blocks; block += kAtOnce)
-      multiply<kAtOnce>(sums, weight_scales, work, group_row, block, ring);
-    if (kAtOnce > 1 && block < blocks) multiply<1>(sums, weight_scales, work, group_row, block, ring);
+    for (; block + 2 <= blocks; block += 2) multiply<2>(sums, weight_scales, work, group_row, block, ring);
+    if (block < blocks) multiply<1>(sums, weight_scales, work, group_row, block, ring);
   }
 
   const int fragments = p.rows / kFragmentRows;
-  const SplitSum<DecodeLayout::kConsumerThreads, kQuads> total(p, work.shared, ring.sum_barrier(), work.range.rank,
-                                                               fragments);
-#pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) {
-    const int fragment = strip * kConsumerWarps + warp;
-    if (fragment < fragments) total.contribute(fragment, sums[strip]);
-  }
+  const SplitSum<DecodeLayout::kConsumerThreads, kTokens / 8> total(p, work.shared, ring.sum_barrier(), work.range.rank,
+                                                                    fragments);
+  if (warp < fragments) total.contribute(warp, sums);
   total.collect([&](int fragment, int first_quad, const auto& quads) {
     store_transposed(p, 8 * first_quad, work.first_row + fragment * kFragmentRows, quads);
   });
 }
 
-template <int kTokens, int kStrips, DType kInput>
-__global__ void __maxnreg__(DecodeLayout::registers(kTokens, kStrips))
-    decode_product(const __grid_constant__ KernelParams p) {
+template <int kTokens, DType kInput>
+__global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   const Work work{ptx::shared_address(shared_memory), DecodeLayout{p.rows, p.stages}, KRange(p),
                   static_cast<int>(ptx::cluster_index()) * p.rows};
@@ -169,13 +142,11 @@ __global__ void __maxnreg__(DecodeLayout::registers(kTokens, kStrips))
   if (is_producer) ring.init(1, p.rows > kStripRows ? kConsumerWarps : kConsumerWarps / 2);
   __syncthreads();
 
-  if (is_producer) {
-    const Slab slab{work.first_row, p.rows, work.shared, work.layout.stage_bytes()};
-    if (ptx::elect_one()) stream_weights<kStrips + 1, false>(p, slab, work.range, ring);
-    __syncwarp();
-    pass_split_sum(p);
-  } else {
-    consume<kTokens, kStrips, kInput>(p, work, ring);
+  if (!is_producer) {
+    consume<kTokens, kInput>(p, work, ring);
+  } else if (ptx::elect_one()) {
+    // The rows may straddle two panels.
+    stream_weights<2, false>(p, {work.first_row, p.rows, work.shared, work.layout.stage_bytes()}, work.range, ring);
   }
 }
 
@@ -184,8 +155,7 @@ struct Instances {
   template <size_t kInstance>
   static Kernel get() {
     constexpr Tile kTile = kTiles[kInstance];
-    if constexpr (kTile.family == Family::kDecode)
-      return decode_product<kTile.tokens, kTile.rows / (2 * kStripRows), kInput>;
+    if constexpr (kTile.family == Family::kDecode) return decode_product<kTile.tokens, kInput>;
     return nullptr;
   }
 };

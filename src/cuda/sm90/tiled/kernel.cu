@@ -84,7 +84,6 @@ __global__ void __maxnreg__((TiledLayout{kTokens, kRows, kRolls}.launch_register
   if (warp >= S::kConsumerWarps) {
     ptx::shrink_registers<TiledLayout{kTokens, kRows, kRolls}.producer_registers()>();
     produce<kTokens, kRows, kRolls>(p, shared, shared + layout.scales_offset(), ring, warp - S::kConsumerWarps);
-    pass_split_sum(p);
   } else {
     ptx::grow_registers<TiledLayout{kTokens, kRows, kRolls}.consumer_registers()>();
     consume<kTokens, kRows>(p, shared, layout, KRange(p), ring);

@@ -41,13 +41,13 @@ __device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shar
   }
 }
 
-/// Called by two whole warps, which take the stages in turns. Word-sized copies take scales at any strides. A stage
-/// gets one scale per token, then one per run of weight rows; beyond the edges they repeat the last.
-template <int kTokens, int kRows, bool kRolls>
+/// Called by two whole warps, which take the stages in turns. A stage gets one scale per token, then one per run of
+/// weight rows; beyond the edges they repeat the last. A lane copies `kWidth` tokens' at a time: one takes any strides.
+template <int kTokens, int kRows, bool kRolls, int kWidth>
 __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t scales, const KRange& range, Ring ring,
                                               int turn) {
   constexpr TiledLayout kLayout{kTokens, kRows};
-  constexpr int kWeightScales = kRows / kLayout.rows_per_scale();
+  constexpr int kWeightScales = kLayout.weight_scales();
   static_assert(kWeightScales <= TiledLayout::kWeightScaleSlots);
   const int lane = lane_index();
   if (turn == 1) ring.advance();
@@ -56,15 +56,27 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
     const TileOrigin origin = schedule.origin();
     const char* weight_scale = p.weight_scales.at(origin.row + lane * kLayout.rows_per_scale(), range.first + i);
     const char* token_scales = p.token_scales.at(0, range.first + i);
+    uint32_t run_offsets[ceil_div(kTokens, 32 * kWidth)];
+    if constexpr (kWidth > 1) {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 32 * kWidth) {
+        run_offsets[token / (32 * kWidth)] =
+            min(origin.token + token + kWidth * lane, p.token_scales.last_row) / kWidth;
+      }
+    }
     wait_for_tokens<kTokens, kRolls>(p, origin.token);
 #pragma unroll 1
     for (; i < range.count; i += 2, ring.advance(), ring.advance()) {
-      const uint32_t slot = scales + ring.stage * kLayout.scale_stage_bytes() + 4 * lane;
+      const uint32_t slot = scales + ring.stage * kLayout.scale_stage_bytes();
       ring.wait_until_empty();
-      if (lane < kWeightScales) ptx::load_word(slot + 4 * kTokens, weight_scale);
+      if (lane < kWeightScales) ptx::load_words<1>(slot + 4 * (kTokens + lane), weight_scale);
 #pragma unroll
-      for (int token = 0; token < kTokens; token += 32) {
-        ptx::load_word(slot + 4 * token, token_scales + p.token_scales.offset_of(origin.token + token + lane));
+      for (int token = 0; token < kTokens; token += 32 * kWidth) {
+        const uint64_t offset = kWidth == 1 ? p.token_scales.offset_of(origin.token + token + lane)
+                                            : uint64_t{run_offsets[token / (32 * kWidth)]} * 4 * kWidth;
+        if (kTokens % (32 * kWidth) == 0 || kWidth * lane < kTokens) {
+          ptx::load_words<kWidth>(slot + 4 * (token + kWidth * lane), token_scales + offset);
+        }
       }
       ptx::arrive_after_words(ring.full());
       weight_scale += 2 * p.weight_scales.block_stride_bytes;
@@ -74,28 +86,30 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
   ptx::wait_for_words();
 }
 
+/// Every instruction that these warps issue delays a consumer's additions, so their loops are as short as can be.
 template <int kTokens, int kRows, bool kRolls>
 __device__ __forceinline__ void produce(const KernelParams& p, uint32_t shared, uint32_t scales, const Ring& ring,
                                         int warp) {
   const KRange range(p);
-  if (warp == 0 && ptx::elect_one()) {
-    if (p.sharing == Sharing::kWeights) {
+  if (warp < 2) {
+    // The other lanes end here: were they to wait for this one, each of its waits would turn into polling.
+    if (!ptx::elect_one()) return;
+    if (warp == 0 && p.sharing == Sharing::kWeights) {
       load_weights<kTokens, kRows, true>(p, shared, range, ring);
-    } else {
+    } else if (warp == 0) {
       load_weights<kTokens, kRows, false>(p, shared, range, ring);
-    }
-  } else if (warp == 1 && ptx::elect_one()) {
-    if (p.sharing == Sharing::kTokens) {
+    } else if (p.sharing == Sharing::kTokens) {
       load_tokens<kTokens, kRows, kRolls, true>(p, shared, range, ring);
     } else {
       load_tokens<kTokens, kRows, kRolls, false>(p, shared, range, ring);
     }
   } else if (kRolls && warp >= 4) {
     quantize_later_tokens<kTokens>(p);
-  } else if (warp >= 2) {
-    gather_scales<kTokens, kRows, kRolls>(p, scales, range, ring, warp - 2);
+  } else if (kRolls || p.has_scale_runs) {
+    gather_scales<kTokens, kRows, kRolls, 4>(p, scales, range, ring, warp - 2);
+  } else {
+    gather_scales<kTokens, kRows, kRolls, 1>(p, scales, range, ring, warp - 2);
   }
-  __syncwarp();
 }
 
 }  // namespace octad::cuda::sm90
