@@ -28,14 +28,27 @@ void check(cudaError_t status, const char* action) {
   throw DeviceError(message);
 }
 
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "find the current device");
-  // Also when it is current already: a new thread has no context until this call, and the driver's functions need one.
+// Selecting a device creates its context, so the way back is by context too: a thread that had none is left with none.
+DeviceGuard::DeviceGuard(int device) {
+  static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  get_context(&previous_);
+  int current = -1;
+  if (previous_ != nullptr) check(cudaGetDevice(&current), "find the current device");
+  if (current == device) return;
   check(cudaSetDevice(device), "select the device");
+  restore_ = set_context;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (restore_ != nullptr) restore_(previous_);
+}
+
+void* find_in_driver(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), "reach its driver");
+  if (function == nullptr) throw DeviceError(std::string("the CUDA driver has no ") + name);
+  return function;
 }
 
 void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params, const Queue& queue) {

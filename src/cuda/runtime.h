@@ -1,6 +1,7 @@
 // The thin layer over CUDA's runtime: errors, the current device, launches.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
@@ -9,6 +10,14 @@ namespace octad::cuda {
 
 /// Throws DeviceError, and leaves no error pending.
 void check(cudaError_t status, const char* action);
+
+void* find_in_driver(const char* name);
+
+/// The driver's functions are looked up at run time, so that the library loads on a machine without one.
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(find_in_driver(name));
+}
 
 /// Makes a device current for as long as it lives.
 class DeviceGuard {
@@ -19,8 +28,8 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
 /// A stream, and whether the GPU behind it can start a kernel before the one ahead has finished.

@@ -7,21 +7,9 @@
 #include "octad/error.h"
 
 namespace octad::cuda {
-namespace {
-
-// Looked up at run time, so that the library loads on a machine without a driver.
-auto find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
-        "find cuTensorMapEncodeTiled");
-  if (function == nullptr) throw DeviceError("the CUDA driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const Matrix& matrix, int box_rows, int box_cols) {
-  static const auto encode = find_encoder();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const int box_row_bytes = box_cols * matrix.element_bytes();
   const CUtensorMapSwizzle swizzle = box_row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
@@ -38,6 +26,12 @@ CUtensorMap make_tensor_map(const Matrix& matrix, int box_rows, int box_cols) {
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw DeviceError("CUDA could not encode a tensor map: error " + std::to_string(status));
   return map;
+}
+
+void make_code_maps(CodeMaps& maps, const Matrix& codes, int box_rows) {
+  if (codes.rows >= box_rows) maps.whole = make_tensor_map(codes, box_rows, kBlockSize);
+  if (codes.rows % box_rows != 0)
+    maps.last = make_tensor_map(codes, static_cast<int>(codes.rows % box_rows), kBlockSize);
 }
 
 }  // namespace octad::cuda

@@ -133,9 +133,10 @@ def test_a_layer_runs_straight_after_load_and_just_before_the_next(gpu, tokens):
 
 
 def test_a_stack_of_layers_reuses_its_workspace_and_outputs(gpu, tokens):
-    """Six times the tokens, so that the largest case quantizes some of them inside the product."""
-    xs = [operands.floats(6 * tokens, 4 * WIDTH, device=gpu) / 2**20 for _ in range(2)]
+    xs = [operands.floats(4096 * tokens // 700, 4 * WIDTH, device=gpu) / 2**20 for _ in range(2)]
     layers = [octad.nn.Linear(operands.weights(4 * WIDTH, 4 * WIDTH, device=gpu), None, GROUPS) for _ in range(2)]
+    if tokens == 700 and octad.explain(layers[0]).startswith("sm90"):
+        assert "quantizing from token" in octad.explain(layers[0], 4096 * tokens // 700), "this case is for that kernel's counters"
 
     def chain(variant, pause):
         y = xs[variant]

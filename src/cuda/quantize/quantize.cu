@@ -15,6 +15,8 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 constexpr int kTeams = kThreads / kTeamLanes;
 constexpr int kTeamsPerWarp = kTeams / kWarps;
+// About as many blocks as a GPU holds at once: later ones have nothing to wait for.
+constexpr int kEarlyBlocks = 1024;
 
 struct QuantizeParams {
   Matrix x;
@@ -61,6 +63,10 @@ __global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant_
   const int row = static_cast<int>(down * kWarps + threadIdx.x / 32);
   const int group = min(static_cast<int>(across * kTeamsPerWarp + threadIdx.x / kTeamLanes % kTeamsPerWarp),
                         static_cast<int>(p.out.scales.cols) - 1);
+  // An input that has left L2 since it was written, as one that several layers share may have, returns meanwhile.
+  if (kIsWhole && blockIdx.x < kEarlyBlocks && row < p.x.rows && threadIdx.x % 4 == 0) {
+    ptx::prefetch_line(p.x.at<typename Piece<kType>::Bits>(row, group * kBlockSize + threadIdx.x % kTeamLanes * 16));
+  }
   ptx::wait_for_previous_kernel();
   if (blockIdx.x == 0) {
 #pragma unroll 1

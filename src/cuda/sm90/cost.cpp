@@ -120,7 +120,9 @@ class Estimate {
         static_cast<double>(problem_.n) * problem_.k * costs_.memory_time_factor / device_.memory_bytes_per_us;
     const double waiting = std::max(own_.idle + staging() - weights * (1 - unloaded_share()), 0.0);
     const double draining = ending() * own_.idle_share_of_ending;
-    return weights + waiting + draining + late_share_ * own_.idle_if_late;
+    return weights + waiting + draining +
+           late_share_ * (problem_.has_packed_weights ? own_.idle_if_late : own_.idle_if_late_and_unpacked) +
+           (has_room_ && turns_ > 1 ? own_.idle_if_doubled_up : 0);
   }
 
   const Problem& problem_;

@@ -37,6 +37,8 @@ struct FamilyCosts {
   // The time that memory stands idle between two calls.
   double idle;
   double idle_if_late;
+  double idle_if_late_and_unpacked;
+  double idle_if_doubled_up;
   double idle_share_of_ending;
   double preloaded_share;
   double share_of_lesser_bound;
@@ -46,29 +48,29 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.121, 0.463, 0.582, 0.103, 1.71, 0.133,
-                     0.298, 2.99, 0.141,
-                     1.66, 0.97, 1.53,
-                     0.114, 0.0139, 1.62,
-                     0.461, 0.182, 0.261, 3.74, 0.193};
-  FamilyCosts tiled{0.104, 0.27, 0.857, 0.0354, 2.43, 0.0807,
-                    0.178, 1.42, 0.223,
-                    0.146, 0.0939, 3.88,
-                    0.0715, 0.109, 2.64,
-                    1.19, 1.03, 1.02, 0.178, 0.246};
+  FamilyCosts decode{0.125, 0.465, 0.59, 0.0634, 2.13, 0.314,
+                     0.292, 3.6, 0.13,
+                     1.51, 0.93, 2.5,
+                     0.123, 0.0143, 0.849,
+                     0.449, 0.109, 1.4, 0.149, 0.209, 2.25, 0.139};
+  FamilyCosts tiled{0.112, 0.245, 0.9, 0.0538, 1.73, 0.0569,
+                    0.161, 1.29, 0.228,
+                    0.103, 0.165, 4.12,
+                    0.0694, 0.0631, 2.59,
+                    1.02, 1.54, 1.25, 0.721, 1.25, 0.187, 0.264};
   // clang-format on
-  double memory_time_factor = 0.978;
-  double step_per_weight_scale = 0.00336;
-  double token_traffic_share = 0.425;
-  double shared_weight_traffic_share = 1.47;
-  double start_of_pair = 0.781;
-  double staging = 0.855;
-  double staging_of_scales = 0.688;
-  double staging_time_factor = 0.807;
-  double rolling_share = 0.782;
-  double preloaded_share_while_staging = 2.51;
-  double store_per_128x128 = 0.899;
-  double last_store_per_128x128 = 0.973;
+  double memory_time_factor = 0.969;
+  double step_per_weight_scale = 0.00253;
+  double token_traffic_share = 0.366;
+  double shared_weight_traffic_share = 1.48;
+  double start_of_pair = 0.698;
+  double staging = 0.873;
+  double staging_of_scales = 0.807;
+  double staging_time_factor = 0.813;
+  double rolling_share = 0.516;
+  double preloaded_share_while_staging = 1.84;
+  double store_per_128x128 = 1.03;
+  double last_store_per_128x128 = 1;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.

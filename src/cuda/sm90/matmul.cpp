@@ -71,29 +71,31 @@ KernelParams params_of(const Product& product, const Rolling& rolling, const Pla
   const int weight_parts = plan.sharing == Sharing::kWeights ? 2 : 1;
   const auto k_blocks = static_cast<int>(product.w.scales.cols);
   const bool is_packed = product.w.packing == Packing::kGpuTiles;
-  KernelParams params{.k_blocks = k_blocks,
-                      .rows = plan.rows,
-                      .splits = plan.splits,
-                      .k_blocks_per_split = k_blocks / plan.splits,
-                      .inverse_splits = ceil_div(1U << 16, plan.splits),
-                      .stages = plan.stages,
-                      .sharing = plan.sharing,
-                      .is_persistent = plan.is_persistent,
-                      .has_tma_output = has_tma_output(product),
-                      .reads_weights_once = product.m() <= int64_t{tokens} * weight_parts,
-                      .has_scale_runs = has_scale_runs(product.a, plan.stages_input),
-                      .packed_weights = is_packed ? static_cast<const uint8_t*>(product.w.values.data) : nullptr,
-                      .padded_rows = static_cast<int>(round_up(product.n(), gpu_tiles::kRowMultiple)),
-                      .bands = bands_of(product, tokens * weight_parts, plan.rows * token_parts, plan.band_tokens),
-                      .token_scales = source_of(product.a),
-                      .weight_scales = source_of(product.w),
-                      .a = product.a,
-                      .bias = product.bias,
-                      .out = product.out,
-                      .rolling = rolling};
-  if (!is_packed) params.weight_map = make_tensor_map(product.w.values, plan.rows / weight_parts, kBlockSize);
+  KernelParams params{
+      .k_blocks = k_blocks,
+      .rows = plan.rows,
+      .splits = plan.splits,
+      .k_blocks_per_split = k_blocks / plan.splits,
+      .inverse_splits = ceil_div(1U << 16, plan.splits),
+      .stages = plan.stages,
+      .stages_in_flight = std::min(ceil_div(DecodeLayout::kBytesInFlight, plan.rows * kBlockSize), plan.stages),
+      .sharing = plan.sharing,
+      .is_persistent = plan.is_persistent,
+      .has_tma_output = has_tma_output(product),
+      .reads_weights_once = product.m() <= int64_t{tokens} * weight_parts,
+      .has_scale_runs = has_scale_runs(product.a, plan.stages_input),
+      .packed_weights = is_packed ? static_cast<const uint8_t*>(product.w.values.data) : nullptr,
+      .padded_rows = static_cast<int>(round_up(product.n(), gpu_tiles::kRowMultiple)),
+      .bands = bands_of(product, tokens * weight_parts, plan.rows * token_parts, plan.band_tokens),
+      .token_scales = source_of(product.a),
+      .weight_scales = source_of(product.w),
+      .a = product.a,
+      .bias = product.bias,
+      .out = product.out,
+      .rolling = rolling};
+  if (!is_packed) make_code_maps(params.weight_maps, product.w.values, plan.rows / weight_parts);
   if (plan.tile().family == Family::kDecode) return params;
-  params.token_map = make_tensor_map(product.a.values, tokens / token_parts, kBlockSize);
+  make_code_maps(params.token_maps, product.a.values, tokens / token_parts);
   if (params.has_tma_output && plan.splits == 1) {
     const TiledLayout layout{tokens, plan.rows};
     params.output_map = make_tensor_map(product.out, layout.strips_per_group() * kStripRows, layout.box_cols());

@@ -7,6 +7,7 @@
 
 #include "cuda/divisor.h"
 #include "cuda/sm90/plan.h"
+#include "cuda/tensor_map.h"
 #include "formats/operands.h"
 
 namespace octad::cuda::sm90 {
@@ -56,6 +57,8 @@ struct KernelParams {
   /// `2^16 / splits`, rounded up.
   uint32_t inverse_splits;
   int stages;
+  /// In a decode kernel (stream.cuh); at most `stages`.
+  int stages_in_flight;
   Sharing sharing;
   bool is_persistent;
   /// The output is 16-bit, and its rows start and end at multiples of 16 bytes.
@@ -77,9 +80,9 @@ struct KernelParams {
   Rolling rolling;
 
   /// Unless the weights are packed.
-  CUtensorMap weight_map{};
+  CodeMaps weight_maps{};
   /// For tiled kernels only; the second only if K is not split.
-  CUtensorMap token_map{};
+  CodeMaps token_maps{};
   CUtensorMap output_map{};
 };
 

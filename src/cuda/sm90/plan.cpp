@@ -109,7 +109,8 @@ void add_tiled_plans(std::vector<Plan>& plans, int instance, bool stages_input, 
   const Tile& tile = kTiles.at(instance);
   Plan plan{.instance = instance, .rows = tile.rows, .stages_input = stages_input};
   const bool is_half_empty = tile.tokens > kStripRows && problem.m <= tile.tokens / 2;
-  const bool can_roll = problem.input == Input::kFusableFloats && problem.k % kBlockSize == 0;
+  const bool can_roll =
+      problem.input == Input::kFusableFloats && problem.k % kBlockSize == 0 && problem.k >= 4 * kBlockSize;
   if (is_half_empty || (tile.rolls && !can_roll) || count_tiles(problem, plan) >= kMaxTiles) return;
 
   if (!tile.rolls) add_summing_plans(plans, plan, problem, device);

@@ -12,8 +12,8 @@
 
 namespace octad::cuda::sm90 {
 
-/// A tile's rows of one operand, and their place in the ring. Rows beyond the matrix arrive as zeros or not at all;
-/// they feed only outputs that nobody stores.
+/// A tile's rows of one operand, and their place in the ring. Rows beyond the matrix are not loaded; whatever is in
+/// their place feeds only outputs that nobody stores.
 struct Slab {
   int first_row;
   int rows;
@@ -25,68 +25,87 @@ struct Slab {
     const int skipped = ptx::rank_in_cluster() * (rows / 2);
     return {first_row + skipped, rows / 2, address + skipped * kBlockSize, stage_bytes};
   }
+
+  __device__ __forceinline__ int rows_within(int matrix_rows) const {
+    return max(min(rows, matrix_rows - first_row), 0);
+  }
 };
 
+/// Calls `load(destination)` for each stage of the range, once it is free.
+///
+/// An SM's loads queue behind one another, so those that consumers make for themselves would wait microseconds behind
+/// a whole ring. With `kIsPaced`, a stage is asked for only when the one `p.stages_in_flight` before it has landed.
+template <bool kIsPaced, class Load>
+__device__ __forceinline__ void fill_stages(const KernelParams& p, const Slab& slab, int expected_rows, int count,
+                                            Ring& ring, const Load& load) {
+  Ring landed = ring;
+#pragma unroll 1
+  for (int left = count; left > 0; --left, ring.advance()) {
+    if (kIsPaced && left <= count - p.stages_in_flight) {
+      landed.wait_until_full();
+      landed.advance();
+    }
+    ring.wait_until_empty();
+    ptx::arrive_expecting(ring.full(), expected_rows * kBlockSize);
+    load(ptx::Destination{slab.address + ring.stage * slab.stage_bytes, ring.full()});
+  }
+}
+
 /// Packed rows are contiguous within each of the `kPanels` that they may touch.
-template <int kPanels, bool kToPair>
+template <int kPanels, bool kToPair, bool kIsPaced>
 __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab& whole, const KRange& range,
                                               Ring& ring) {
-  const int padded_rows = p.padded_rows;
-  const int expected_bytes = max(min(whole.rows, padded_rows - whole.first_row), 0) * kBlockSize;
-  const Slab tile = kToPair ? whole.own_half() : whole;
-  const int end_row = min(tile.first_row + tile.rows, padded_rows);
+  const Slab slab = kToPair ? whole.own_half() : whole;
+  const int end_row = slab.first_row + slab.rows_within(p.padded_rows);
   const uint8_t* sources[kPanels];
   int steps[kPanels];
   int bytes[kPanels];
 #pragma unroll
-  for (int panel = 0, row = tile.first_row; panel < kPanels; ++panel) {
+  for (int panel = 0, row = slab.first_row; panel < kPanels; ++panel) {
     const int next = (row | (gpu_tiles::kPanelRows - 1)) + 1;
-    sources[panel] = p.packed_weights + gpu_tiles::row_offset(padded_rows, p.k_blocks, row, range.first);
-    steps[panel] = gpu_tiles::panel_rows(padded_rows, row) * kBlockSize;
+    sources[panel] = p.packed_weights + gpu_tiles::row_offset(p.padded_rows, p.k_blocks, row, range.first);
+    steps[panel] = gpu_tiles::panel_rows(p.padded_rows, row) * kBlockSize;
     bytes[panel] = (min(next, end_row) - row) * kBlockSize;
     row = next;
   }
   const uint64_t policy = ptx::cache_policy(p.reads_weights_once);
-
-#pragma unroll 1
-  for (int left = range.count; left > 0; --left, ring.advance()) {
-    uint32_t address = tile.address + ring.stage * tile.stage_bytes;
-    ring.wait_until_empty();
-    ptx::arrive_expecting(ring.full(), expected_bytes);
+  fill_stages<kIsPaced>(p, slab, whole.rows_within(p.padded_rows), range.count, ring, [&](ptx::Destination to) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (bytes[panel] <= 0) break;
-      ptx::load_bytes<kToPair>({address, ring.full()}, sources[panel], bytes[panel], policy);
+      ptx::load_bytes<kToPair>(to, sources[panel], bytes[panel], policy);
       sources[panel] += steps[panel];
-      address += bytes[panel];
+      to.address += bytes[panel];
     }
-  }
+  });
 }
 
-/// Streams rows of any matrix that TMA addresses; the tokens of a tiled kernel too.
-template <bool kToPair>
-__device__ __forceinline__ void stream_boxes(const CUtensorMap& map, uint64_t policy, const Slab& whole,
-                                             const KRange& range, Ring& ring) {
-  const Slab tile = kToPair ? whole.own_half() : whole;
-  const int end_col = (range.first + range.count) * kBlockSize;
-#pragma unroll 1
-  for (int col = range.first * kBlockSize; col < end_col; col += kBlockSize, ring.advance()) {
-    ring.wait_until_empty();
-    ptx::arrive_expecting(ring.full(), whole.rows * kBlockSize);
-    ptx::load_box<kToPair>({tile.address + ring.stage * tile.stage_bytes, ring.full()}, map, tile.first_row, col,
-                           policy);
-  }
+/// Streams rows of any matrix that TMA addresses, once `wait()` has returned; the tokens of a tiled kernel too.
+template <bool kToPair, bool kIsPaced, class Wait>
+__device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMaps& maps, int matrix_rows,
+                                             bool is_read_once, const Slab& whole, const KRange& range, Ring& ring,
+                                             const Wait& wait) {
+  const Slab slab = kToPair ? whole.own_half() : whole;
+  const int own_rows = slab.rows_within(matrix_rows);
+  const CUtensorMap& map = own_rows == slab.rows ? maps.whole : maps.last;
+  if (own_rows > 0) ptx::prefetch_map(map);
+  const uint64_t policy = ptx::cache_policy(is_read_once);
+  int col = range.first * kBlockSize;
+  wait();
+  fill_stages<kIsPaced>(p, slab, whole.rows_within(matrix_rows), range.count, ring, [&](ptx::Destination to) {
+    if (own_rows > 0) ptx::load_box<kToPair>(to, map, slab.first_row, col, policy);
+    col += kBlockSize;
+  });
 }
 
 /// Packed weights change only through `pack_weights`, which ends with a fence, so they may be read while the kernel
 /// ahead still runs. That kernel may be writing any other weights.
-template <int kPanels, bool kToPair>
-__device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab& tile, const KRange& range,
+template <int kPanels, bool kToPair, bool kIsPaced>
+__device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab& slab, const KRange& range,
                                                Ring& ring) {
-  if (p.packed_weights != nullptr) return stream_packed<kPanels, kToPair>(p, tile, range, ring);
-  ptx::prefetch_map(p.weight_map);
-  ptx::wait_for_previous_kernel();
-  stream_boxes<kToPair>(p.weight_map, ptx::cache_policy(p.reads_weights_once), tile, range, ring);
+  if (p.packed_weights != nullptr) return stream_packed<kPanels, kToPair, kIsPaced>(p, slab, range, ring);
+  stream_boxes<kToPair, kIsPaced>(p, p.weight_maps, p.weight_scales.last_row + 1, p.reads_weights_once, slab, range,
+                                  ring, [] { ptx::wait_for_previous_kernel(); });
 }
 
 }  // namespace octad::cuda::sm90

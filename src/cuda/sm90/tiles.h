@@ -37,7 +37,9 @@ constexpr std::array kTiles = std::to_array<Tile>({
     {Family::kTiled, 128, 64}, {Family::kTiled, 128, 96}, {Family::kTiled, 128, 112},
     {Family::kTiled, 128, 128}, {Family::kTiled, 128, 160}, {Family::kTiled, 128, 192},
 
-    {Family::kTiled, 256, 112}, {Family::kTiled, 256, 128}, {Family::kTiled, 256, 128, true},
+    {Family::kTiled, 256, 112}, {Family::kTiled, 256, 128},
+
+    {Family::kTiled, 256, 128, true},
 });
 // clang-format on
 
@@ -68,6 +70,8 @@ struct DecodeLayout {
   static constexpr int kThreads = kConsumerThreads + 32;
   /// The most with which two blocks share an SM.
   static constexpr int kRegisters = 96;
+  /// Enough weights on their way to keep an SM's share of memory busy.
+  static constexpr int kBytesInFlight = 48 * 1024;
   /// Groups of 128 activations in a chunk.
   static constexpr int kChunkGroups = 128;
 
@@ -86,6 +90,7 @@ struct DecodeLayout {
 struct TiledLayout {
   static constexpr int kFewestProducerRegisters = 40;
   static constexpr int kFewestConsumerRegisters = 88;
+  static constexpr int kQuantizerRegisters = 56;
   static constexpr int kWeightScaleSlots = 8;
 
   int tokens;
@@ -95,8 +100,7 @@ struct TiledLayout {
   bool is_persistent = false;
 
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_groups() const { return tokens == kStripRows ? 1 : 2; }
-  [[nodiscard]] OCTAD_INLINE constexpr int producer_groups() const { return rolls ? 2 : 1; }
-  [[nodiscard]] OCTAD_INLINE constexpr int groups() const { return consumer_groups() + producer_groups(); }
+  [[nodiscard]] OCTAD_INLINE constexpr int groups() const { return consumer_groups() + (rolls ? 2 : 1); }
   [[nodiscard]] OCTAD_INLINE constexpr int strips_per_group() const { return tokens / kStripRows / consumer_groups(); }
   [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return groups() * kWarpgroupThreads; }
 
@@ -106,15 +110,16 @@ struct TiledLayout {
   /// Registers of each thread at launch; the producers then hand their surplus to the consumers. These need their
   /// totals, the partial sums in flight, the scales, and some for addresses.
   [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
+    if (rolls) return 128;
     const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + (weight_scales() > 3 ? 40 : 24);
     const int each = round_up(wanted < kFewestConsumerRegisters ? kFewestConsumerRegisters : wanted, 8);
-    return round_up(ceil_div(each * consumer_groups() + kFewestProducerRegisters * producer_groups(), groups()), 8);
+    return round_up(ceil_div(each * consumer_groups() + kFewestProducerRegisters, groups()), 8);
   }
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_registers() const {
-    return (launch_registers() * groups() - kFewestProducerRegisters * producer_groups()) / consumer_groups() / 8 * 8;
+    return (shared_registers() - kFewestProducerRegisters) / consumer_groups() / 8 * 8;
   }
   [[nodiscard]] OCTAD_INLINE constexpr int producer_registers() const {
-    return (launch_registers() * groups() - consumer_registers() * consumer_groups()) / producer_groups() / 8 * 8;
+    return shared_registers() - consumer_registers() * consumer_groups();
   }
 
   /// Tiles start at multiples of `rows`, so each run of this many of their rows lies in one block of scales.
@@ -137,6 +142,10 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int bytes() const { return barriers_offset() + kBarrierBytes; }
 
  private:
+  // What the consumers and the producers have between them.
+  [[nodiscard]] OCTAD_INLINE constexpr int shared_registers() const {
+    return launch_registers() * groups() - (rolls ? kQuantizerRegisters : 0);
+  }
   [[nodiscard]] OCTAD_INLINE constexpr int largest_power_of_two_factor(int limit) const {
     return (rows | limit) & -(rows | limit);
   }

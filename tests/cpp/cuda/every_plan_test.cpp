@@ -181,7 +181,7 @@ const Case kTiledCases[] = {{33, 200, 2304, kBF16, true, kBF16},
                             {65, 136, 260, kBF16, true, kFP16, true, Layout::kTransposed}};
 const Case kPersistentCases[] = {{600, 584, 528, kCodes, false, kBF16, true, Layout::kContiguous, 4},
                                  {513, 392, 128, kBF16, true, kFP16, false, Layout::kContiguous, 2},
-                                 {2400, 200, 384, kBF16, true, kBF16, false, Layout::kContiguous, 6},
+                                 {2400, 200, 512, kBF16, true, kBF16, false, Layout::kContiguous, 6},
                                  {1400, 392, 640, kFP16, true, kFP16, true, Layout::kContiguous, 4}};
 
 std::string case_name(const testing::TestParamInfo<Case>& info) {

@@ -146,7 +146,8 @@ __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __gri
     consume<kTokens, kInput>(p, work, ring);
   } else if (ptx::elect_one()) {
     // The rows may straddle two panels.
-    stream_weights<2, false>(p, {work.first_row, p.rows, work.shared, work.layout.stage_bytes()}, work.range, ring);
+    stream_weights<2, false, true>(p, {work.first_row, p.rows, work.shared, work.layout.stage_bytes()}, work.range,
+                                   ring);
   }
 }
 

@@ -26,18 +26,24 @@ __device__ __forceinline__ void add_bias(float (&sums)[kStrips][kRegisters], con
   }
 }
 
-/// Lays a fragment out as 16 rows of each box. A box is `kBoxRows` by `kBoxCols`, in the swizzle of that width.
-template <DType kType, int kBoxRows, int kBoxCols, int kRegisters>
-__device__ __forceinline__ void stage_fragment(uint32_t staging, const float (&sums)[kRegisters]) {
+/// Lays a warp's fragments out in the boxes. A box is all its warpgroup's rows by `kBoxCols`, in the swizzle of that
+/// width.
+template <DType kType, int kBoxCols, int kStrips, int kRegisters>
+__device__ __forceinline__ void stage_fragments(uint32_t first_fragment, const float (&sums)[kStrips][kRegisters]) {
   constexpr int kRowBytes = 2 * kBoxCols;
   const int lane_offset = lane_index() % 16 * kRowBytes + lane_index() / 16 * 16;
   const int swizzled = lane_offset ^ ((lane_offset >> 3) & (kRowBytes - 16));
 #pragma unroll
-  for (int i = 0; i < kRegisters; i += 8) {
-    const int col = 2 * i;
-    ptx::store_matrices(staging + col / kBoxCols * kBoxRows * kRowBytes + (swizzled ^ (col % kBoxCols * 2)),
-                        {narrow_pair<kType>(sums[i], sums[i + 1]), narrow_pair<kType>(sums[i + 2], sums[i + 3]),
-                         narrow_pair<kType>(sums[i + 4], sums[i + 5]), narrow_pair<kType>(sums[i + 6], sums[i + 7])});
+  for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+    for (int col = 0; col < 2 * kRegisters; col += 16) {
+      const auto pair = [&](int i) {
+        return narrow_pair<kType>(sums[strip][col / 2 + i], sums[strip][col / 2 + i + 1]);
+      };
+      const int box_row = (col / kBoxCols * kStrips + strip) * kStripRows;
+      ptx::store_matrices(first_fragment + box_row * kRowBytes + (swizzled ^ (col % kBoxCols * 2)),
+                          {pair(0), pair(2), pair(4), pair(6)});
+    }
   }
 }
 
@@ -50,20 +56,17 @@ __device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t sta
                                              float (&sums)[kStrips][kRegisters]) {
   constexpr int kBoxRows = kStrips * kStripRows;
   const int warp = warp_index();
-  if (p.bias.rows != 0) add_bias(sums, p.bias, first_col);
+  if (__builtin_expect(p.bias.rows != 0, false)) add_bias(sums, p.bias, first_col);
   if (p.is_persistent) {
     if (issues_stores()) ptx::wait_for_store_reads();
     __syncwarp();
     ptx::sync_warpgroup(warp / 4);
   }
-#pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) {
-    const uint32_t fragment = staging + (strip * kStripRows + warp % 4 * kFragmentRows) * kBoxCols * 2;
-    if (p.out.dtype == DType::kFloat16) {
-      stage_fragment<DType::kFloat16, kBoxRows, kBoxCols>(fragment, sums[strip]);
-    } else {
-      stage_fragment<DType::kBFloat16, kBoxRows, kBoxCols>(fragment, sums[strip]);
-    }
+  const uint32_t first_fragment = staging + warp % 4 * kFragmentRows * kBoxCols * 2;
+  if (__builtin_expect(p.out.dtype == DType::kBFloat16, true)) {
+    stage_fragments<DType::kBFloat16, kBoxCols>(first_fragment, sums);
+  } else {
+    stage_fragments<DType::kFloat16, kBoxCols>(first_fragment, sums);
   }
   ptx::fence_for_async_readers();
   ptx::sync_warpgroup(warp / 4);

@@ -77,11 +77,17 @@ __global__ void __maxnreg__((TiledLayout{kTokens, kRows, kRolls}.launch_register
   const bool is_paired = p.sharing != Sharing::kNone;
 
   if (warp == 0) ring.init(kFullArrivals, S::kConsumerWarps * (is_paired ? 2 : 1));
-  if (warp == 1 && stores_by_tma(p) && ptx::elect_one()) ptx::prefetch_map(p.output_map);
+  if (warp == 1 && ptx::elect_one()) {
+    if (p.token_scales.last_row >= kTokens - 1) ptx::prefetch_map(p.token_maps.whole);
+    if (stores_by_tma(p)) ptx::prefetch_map(p.output_map);
+  }
   __syncthreads();
   if (is_paired) ptx::meet_cluster();
 
-  if (warp >= S::kConsumerWarps) {
+  if (kRolls && warp >= S::kConsumerWarps + 4) {
+    ptx::shrink_registers<TiledLayout::kQuantizerRegisters>();
+    quantize_later_tokens<kTokens>(p);
+  } else if (warp >= S::kConsumerWarps) {
     ptx::shrink_registers<TiledLayout{kTokens, kRows, kRolls}.producer_registers()>();
     produce<kTokens, kRows, kRolls>(p, shared, shared + layout.scales_offset(), ring, warp - S::kConsumerWarps);
   } else {

@@ -33,10 +33,10 @@ class Multiplier {
         first_handle_(ptx::tile_handle(shared)),
         scales_(scales),
         own_scales_(scales + 4 * (group_token_ + warp_index() % 4 * kFragmentRows + lane_index() / 4)),
-        // A stage that a pair fills together is free once both have finished with it: one lane tells each block.
-        releases_(lane_index() < (p.sharing == Sharing::kNone ? 1 : 2)),
-        released_{p.sharing == Sharing::kNone ? ring.barriers : ptx::address_in_block(ring.barriers, lane_index() % 2),
-                  ring.stages} {}
+        // A stage that a pair fills together is free once both have finished with it.
+        releases_partner_(lane_index() == 0 && p.sharing != Sharing::kNone),
+        partner_{ptx::address_in_block(ring.barriers, p.sharing == Sharing::kNone ? 0 : 1 - ptx::rank_in_cluster()),
+                 ring.stages} {}
 
   /// Adds the next `count` stages to `sums`.
   __device__ __forceinline__ void run(typename S::Sums& sums, int count, Ring& ring) const {
@@ -53,7 +53,7 @@ class Multiplier {
         finish<0>(second, sums[0], true);
       }
     }
-#pragma unroll(S::kStagesAtOnce == 2 ? 1 : 4)
+#pragma unroll(S::kStagesAtOnce == 2 ? 1 : kTokens * kRows > 128 * 128 ? 8 : 4)
     for (; count > 0; --count, ring.advance()) {
       Step step;
 #pragma unroll
@@ -74,12 +74,14 @@ class Multiplier {
     /// Of the lane's upper and lower token.
     float token_scales[2];
     int stage;
+    uint32_t empty_barrier;
   };
 
   __device__ __forceinline__ void start(Step& step, const Ring& ring, int strip) const {
     const uint32_t handle = first_handle_ + ring.stage * (kTokens + kRows) * ptx::kHandlesPerRow;
     const int offset = ring.stage * S::kScaleStageBytes;
     step.stage = ring.stage;
+    step.empty_barrier = ring.empty();
     if (strip == 0) {
       ring.wait_until_full();
 #pragma unroll
@@ -100,7 +102,8 @@ class Multiplier {
     ptx::claim(step.partial);
     if (is_last_of_stage) {
       __syncwarp();
-      if (releases_) ptx::arrive_in_cluster(released_.empty(step.stage));
+      if (lane_index() == 0) ptx::arrive(step.empty_barrier);
+      if (releases_partner_) ptx::arrive_in_cluster(partner_.empty(step.stage));
     }
 #pragma unroll
     for (int i = 0; i < kRegisters; ++i) {
@@ -113,8 +116,8 @@ class Multiplier {
   uint32_t first_handle_;
   uint32_t scales_;
   uint32_t own_scales_;
-  bool releases_;
-  Ring released_;
+  bool releases_partner_;
+  Ring partner_;
 };
 
 }  // namespace octad::cuda::sm90

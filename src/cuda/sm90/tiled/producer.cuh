@@ -9,8 +9,8 @@
 
 namespace octad::cuda::sm90 {
 
-/// A thread for each operand, and each lane of the warp that gathers scales.
-constexpr int kFullArrivals = 2 + 32;
+/// For the weights, the tokens and the scales.
+constexpr int kFullArrivals = 3;
 
 /// Called by one thread.
 template <int kTokens, int kRows, bool kToPair>
@@ -19,7 +19,7 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
   constexpr int kPanels = ceil_div(kRows + gpu_tiles::kPanelRows - kLayout.rows_per_scale(), gpu_tiles::kPanelRows);
   for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
     const Slab slab{schedule.origin().row, kRows, shared + kTokens * kBlockSize, kLayout.stage_bytes()};
-    stream_weights<kPanels, kToPair>(p, slab, range, ring);
+    stream_weights<kPanels, kToPair, false>(p, slab, range, ring);
   }
 
   // The other block's consumers arrive on this block's barriers, which must outlive that.
@@ -32,12 +32,11 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
 template <int kTokens, int kRows, bool kRolls, bool kToPair>
 __device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
   constexpr TiledLayout kLayout{kTokens, kRows};
-  ptx::prefetch_map(p.token_map);
   for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
-    wait_for_tokens<kTokens, kRolls>(p, origin.token);
-    stream_boxes<kToPair>(p.token_map, ptx::cache_policy(false), {origin.token, kTokens, shared, kLayout.stage_bytes()},
-                          range, ring);
+    stream_boxes<kToPair, false>(p, p.token_maps, p.token_scales.last_row + 1, false,
+                                 {origin.token, kTokens, shared, kLayout.stage_bytes()}, range, ring,
+                                 [&] { wait_for_tokens<kTokens, kRolls>(p, origin.token); });
   }
 }
 
@@ -78,7 +77,9 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
           ptx::load_words<kWidth>(slot + 4 * (token + kWidth * lane), token_scales + offset);
         }
       }
-      ptx::arrive_after_words(ring.full());
+      ptx::expect_words(ring.full());
+      __syncwarp();
+      if (lane == 0) ptx::arrive(ring.full());
       weight_scale += 2 * p.weight_scales.block_stride_bytes;
       token_scales += 2 * p.token_scales.block_stride_bytes;
     }
@@ -103,8 +104,6 @@ __device__ __forceinline__ void produce(const KernelParams& p, uint32_t shared, 
     } else {
       load_tokens<kTokens, kRows, kRolls, false>(p, shared, range, ring);
     }
-  } else if (kRolls && warp >= 4) {
-    quantize_later_tokens<kTokens>(p);
   } else if (kRolls || p.has_scale_runs) {
     gather_scales<kTokens, kRows, kRolls, 4>(p, scales, range, ring, warp - 2);
   } else {

@@ -14,44 +14,45 @@
 
 namespace octad::cuda::sm90 {
 
+// A load waits about a microsecond behind the tiles', so a warp has 16 groups in flight.
 template <DType kType>
 __device__ __forceinline__ void quantize_token(const KernelParams& p, int token) {
   constexpr int kTeams = 32 / kTeamLanes;
-  const Matrix& floats = p.rolling.floats;
-  const ScaledMatrix& out = p.a;
-  const uint16_t* source = static_cast<const uint16_t*>(floats.data) + token * floats.row_stride;
-  uint8_t* codes = static_cast<uint8_t*>(out.values.data) + token * out.values.row_stride;
-  if (ptx::elect_one()) ptx::prefetch_bytes(source, p.k_blocks * kBlockSize * 2);
+  constexpr int kGroupsPerTeam = 4;
+  const auto* source = static_cast<const uint16_t*>(p.rolling.floats.data) + token * p.rolling.floats.row_stride;
+  auto* codes = static_cast<uint8_t*>(p.a.values.data) + token * p.a.values.row_stride;
 #pragma unroll 1
-  for (int first = 0; first < p.k_blocks; first += kTeams) {
-    // A team beyond the row's end repeats its last group.
-    const int group = min(first + lane_index() / kTeamLanes, p.k_blocks - 1);
-    Piece<kType> pieces[kHalves];
+  for (int done = 0; done < p.k_blocks; done += kTeams * kGroupsPerTeam) {
+    // A team that would pass the row's end does its last groups, some of them again.
+    const int first = min(done + lane_index() / kTeamLanes * kGroupsPerTeam, p.k_blocks - kGroupsPerTeam);
+    Piece<kType> pieces[kGroupsPerTeam][kHalves];
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      pieces[half] = bit_cast<Piece<kType>>(
-          __ldcs(reinterpret_cast<const uint4*>(source + group * kBlockSize + piece_column(half))));
+    for (int i = 0; i < kGroupsPerTeam * kHalves; ++i) {
+      const uint16_t* piece = source + (first + i / kHalves) * kBlockSize + piece_column(i % kHalves);
+      pieces[i / kHalves][i % kHalves] = bit_cast<Piece<kType>>(__ldcs(reinterpret_cast<const uint4*>(piece)));
     }
-    const float scale = e4m3_block_scale(team_amax_bits(pieces));
+    const TeamScales<kGroupsPerTeam> scales(pieces);
+    if (scales.writes_scale()) *p.a.scales.at<float>(token, first + scales.own_group()) = scales.own_scale();
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      *reinterpret_cast<uint2*>(codes + group * kBlockSize + piece_column(half)) =
-          bit_cast<uint2>(encode(pieces[half], 1.0f / scale));
+    for (int i = 0; i < kGroupsPerTeam * kHalves; ++i) {
+      *reinterpret_cast<uint2*>(codes + (first + i / kHalves) * kBlockSize + piece_column(i % kHalves)) =
+          bit_cast<uint2>(encode(pieces[i / kHalves][i % kHalves], scales.inverse(i / kHalves)));
     }
-    if (lane_index() % kTeamLanes == 0) *out.scales.at<float>(token, group) = scale;
   }
 }
 
-/// Called by whole warps.
+/// Called by whole warps. A row has at least four groups.
 template <int kTokens>
 __device__ __forceinline__ void quantize_later_tokens(const KernelParams& p) {
+  const Matrix& floats = p.rolling.floats;
   ptx::wait_for_previous_kernel();
   while (true) {
     uint32_t claimed = 0;
     if (lane_index() == 0) claimed = atomicAdd(p.rolling.counters, 1);
     const uint32_t token = p.rolling.first_token + __shfl_sync(~0U, claimed, 0);
-    if (token >= p.out.rows) return;
-    if (p.rolling.floats.dtype == DType::kFloat16) {
+    if (token >= floats.rows) return;
+    if (ptx::elect_one()) ptx::prefetch_bytes(floats.at<uint16_t>(token, 0), p.k_blocks * kBlockSize * 2);
+    if (floats.dtype == DType::kFloat16) {
       quantize_token<DType::kFloat16>(p, static_cast<int>(token));
     } else {
       quantize_token<DType::kBFloat16>(p, static_cast<int>(token));
