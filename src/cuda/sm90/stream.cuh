@@ -86,14 +86,15 @@ __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMa
                                              bool is_read_once, const Slab& whole, const KRange& range, Ring& ring,
                                              const Wait& wait) {
   const Slab slab = kToPair ? whole.own_half() : whole;
-  const int own_rows = slab.rows_within(matrix_rows);
-  const CUtensorMap& map = own_rows == slab.rows ? maps.whole : maps.last;
-  if (own_rows > 0) ptx::prefetch_map(map);
+  // Not by comparing `rows_within`: ptxas 13.0 folds that comparison into the clamp, and gets it wrong.
+  const bool has_rows = slab.first_row < matrix_rows;
+  const CUtensorMap& map = slab.first_row + slab.rows > matrix_rows ? maps.last : maps.whole;
+  if (has_rows) ptx::prefetch_map(map);
   const uint64_t policy = ptx::cache_policy(is_read_once);
   int col = range.first * kBlockSize;
   wait();
   fill_stages<kIsPaced>(p, slab, whole.rows_within(matrix_rows), range.count, ring, [&](ptx::Destination to) {
-    if (own_rows > 0) ptx::load_box<kToPair>(to, map, slab.first_row, col, policy);
+    if (has_rows) ptx::load_box<kToPair>(to, map, slab.first_row, col, policy);
     col += kBlockSize;
   });
 }
