@@ -1,4 +1,4 @@
-target_sources(octad_tests PRIVATE cuda/plan_test.cpp)
+target_sources(octad_tests PRIVATE cuda/divisor_test.cpp cuda/plan_test.cpp)
 
 if(TARGET octad_sm90)
   target_sources(octad_tests PRIVATE cuda/every_plan_test.cpp)
