@@ -37,7 +37,8 @@ class Estimate {
   [[nodiscard]] double total() const {
     const double start =
         own_.start + late_share_ * own_.late_start + (plan_.sharing == Sharing::kNone ? 0 : costs_.start_of_pair);
-    const double chain = start + staging() + smooth_max(busiest_sm(), l2()) + ending();
+    const double first_loads = plan_.tile().tokens > 2 * kStripRows ? costs_.start_of_two_strips : 0;
+    const double chain = start + first_loads + staging() + smooth_max(busiest_sm(), l2()) + ending();
     const double streaming = memory();
     return smooth_max(chain, streaming) + own_.share_of_lesser_bound * std::min(chain, streaming);
   }
@@ -61,10 +62,12 @@ class Estimate {
     }
     const TiledLayout layout{tokens, plan_.rows};
     const bool is_scattered = problem_.input == Input::kCodesWithScatteredScales && !plan_.stages_input;
+    const double shape_factor = layout.consumer_groups() == 1    ? own_.step_of_lone_warpgroup_factor
+                                : layout.strips_per_group() == 2 ? costs_.step_of_two_strips_factor
+                                                                 : 1;
     // The longer a row of scales, the fewer of them L1 keeps.
     const double scattered = is_scattered ? tokens / double{kBlockSize} * std::min(problem_.k / 8192.0, 1.0) : 0;
-    return (own_.step + tile_share_ * own_.step_per_128x128) *
-               (layout.consumer_groups() == 1 ? own_.step_of_lone_warpgroup_factor : 1) +
+    return (own_.step + tile_share_ * own_.step_per_128x128) * (shape_factor) +
            layout.weight_scales() * layout.strips_per_group() * costs_.step_per_weight_scale +
            scattered * own_.step_extra;
   }

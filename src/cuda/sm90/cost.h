@@ -48,29 +48,31 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.125, 0.465, 0.59, 0.0634, 2.13, 0.314,
-                     0.292, 3.6, 0.13,
-                     1.51, 0.93, 2.5,
-                     0.123, 0.0143, 0.849,
-                     0.449, 0.109, 1.4, 0.149, 0.209, 2.25, 0.139};
-  FamilyCosts tiled{0.112, 0.245, 0.9, 0.0538, 1.73, 0.0569,
-                    0.161, 1.29, 0.228,
-                    0.103, 0.165, 4.12,
-                    0.0694, 0.0631, 2.59,
-                    1.02, 1.54, 1.25, 0.721, 1.25, 0.187, 0.264};
+  FamilyCosts decode{0.126, 0.46, 0.591, 0.0626, 2.13, 0.311,
+                     0.292, 3.61, 0.127,
+                     1.56, 0.935, 2.6,
+                     0.131, 0.0145, 0.605,
+                     0.449, 0.0859, 2.15, 0.149, 0.183, 2.25, 0.12};
+  FamilyCosts tiled{0.112, 0.239, 0.908, 0.0618, 1.77, 0.0558,
+                    0.166, 1.12, 0.221,
+                    0.0812, 0.104, 4.43,
+                    0.105, 0.0599, 2.43,
+                    1.19, 1.54, 1.06, 0.91, 1.33, 0.16, 0.245};
   // clang-format on
-  double memory_time_factor = 0.969;
-  double step_per_weight_scale = 0.00253;
-  double token_traffic_share = 0.366;
-  double shared_weight_traffic_share = 1.48;
-  double start_of_pair = 0.698;
-  double staging = 0.873;
-  double staging_of_scales = 0.807;
-  double staging_time_factor = 0.813;
-  double rolling_share = 0.516;
-  double preloaded_share_while_staging = 1.84;
-  double store_per_128x128 = 1.03;
-  double last_store_per_128x128 = 1;
+  double memory_time_factor = 0.972;
+  double step_of_two_strips_factor = 1.1;
+  double start_of_two_strips = 1.55;
+  double step_per_weight_scale = 0.00327;
+  double token_traffic_share = 0.428;
+  double shared_weight_traffic_share = 1.49;
+  double start_of_pair = 0.718;
+  double staging = 0.867;
+  double staging_of_scales = 0.708;
+  double staging_time_factor = 0.904;
+  double rolling_share = 0.383;
+  double preloaded_share_while_staging = 4.69;
+  double store_per_128x128 = 1.05;
+  double last_store_per_128x128 = 0.861;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.
