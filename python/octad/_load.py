@@ -41,11 +41,11 @@ def _checked_source(path_or_hub_id: object) -> str:
     if not isinstance(path_or_hub_id, str | os.PathLike):
         refuse("load", "path_or_hub_id", "a folder or a Hub id", type(path_or_hub_id).__name__)
     source: str = os.fspath(path_or_hub_id)
-    path = Path(source)
+    path = Path(source).expanduser()
     is_local = path.exists() or source.startswith(("/", ".", "~")) or not isinstance(path_or_hub_id, str)
     if is_local and not (path / "config.json").is_file():
         refuse("load", "path_or_hub_id", "a Hub id, or a folder with a config.json", repr(source))
-    return source
+    return str(path) if is_local else source
 
 
 def _checked_device(requested: torch.device | str | None) -> torch.device:

@@ -39,4 +39,7 @@ def matmul(
     if out_dtype is not None:
         check_dtype("matmul", "out", out.dtype, (out_dtype,))
     _ops.matmul_out(*operands, out)
+    if not torch.compiler.is_compiling():
+        # So that autograd notices if it had saved the old values.
+        torch.autograd.graph.increment_version(out)
     return out

@@ -1,7 +1,7 @@
 """Swaps the linear layers of a model for quantized ones."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import torch
 
@@ -30,12 +30,19 @@ def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | st
     # Only names are held, so that each float weight is freed as soon as its layer is replaced.
     for names in _layers_to_swap(model, skipped):
         old = model.get_submodule(names[0])
-        weight, bias = old.get_parameter("weight"), old._parameters["bias"]
+        weight, bias = old.get_parameter("weight"), cast("torch.Tensor | None", old.bias)
         new = Linear._from_weight(weight.T if _is_conv1d(old) else weight, bias, scheme).train(old.training)
         for name in names:
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, new)
+        if hasattr(model, "save_pretrained"):
+            vars(model)["save_pretrained"] = _refuse_to_save
     return model
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    """transformers would write codes with no word of them in the config, and later load them as weights."""
+    raise NotImplementedError("save_pretrained: octad cannot write a quantized checkpoint; save the state_dict()")
 
 
 def _is_conv1d(module: torch.nn.Module) -> bool:

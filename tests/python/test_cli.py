@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import pytest
@@ -105,3 +106,28 @@ def test_info(command, backend):
 def test_the_package_runs_as_a_module(python):
     process = python("-m", "octad", "info", "--json")
     assert json.loads(process.stdout)["torch"] == torch.__version__, process.stderr
+
+
+def test_generate_is_greedy_whatever_the_checkpoint_asks_for(command, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    arguments = ["generate", folder, PROMPT, "--device", "cpu", "--max-tokens", 20]
+    plain = command(*arguments)[:2]
+    path = folder / "generation_config.json"
+    asks = {"do_sample": True, "num_return_sequences": 2, "no_repeat_ngram_size": 1}
+    path.write_text(json.dumps(json.loads(path.read_text()) | asks))
+    assert command(*arguments)[:2] == plain
+
+
+@pytest.mark.parametrize(("name", "blamed"), [("tokenizer_config.json", "tokenizer files"), ("config.json", "config")])
+def test_a_byte_order_mark_is_named_as_the_cause(command, tiny_llama, tmp_path, name, blamed):
+    path = shutil.copytree(tiny_llama, tmp_path / "model") / name
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    status, _, err = command("generate", path.parent, PROMPT, "--device", "cpu")
+    assert status == 1
+    assert "BOM" in err
+    assert blamed in err
+
+
+def test_missing_tokenizer_files_are_named(command, tiny_gpt2, tmp_path):
+    folder = shutil.copytree(tiny_gpt2, tmp_path / "model", ignore=shutil.ignore_patterns("token*"))
+    assert "expected a model with its tokenizer files" in command("generate", folder, PROMPT, "--device", "cpu")[2]

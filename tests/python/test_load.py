@@ -79,3 +79,14 @@ def test_the_checkpoints_code_does_not_run(folder, tmp_path):
     with pytest.raises(ValueError, match="custom code"):
         octad.load(folder)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_path_may_start_at_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert octad.load("~/model", device="cpu").name_or_path == str(folder)
+
+
+def test_saving_a_quantized_model_is_refused_before_anything_is_written(tiny_llama, tmp_path):
+    with pytest.raises(NotImplementedError, match="cannot write a quantized checkpoint"):
+        octad.load(tiny_llama, "fp8-block", "cpu").save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()

@@ -224,3 +224,11 @@ def test_nan_reaches_just_the_outputs_that_depend_on_it(backend, way, m):
     expected = torch.zeros(m, 136, dtype=torch.bool)
     expected[1] = expected[:, 5] = expected[:, 128:] = True
     assert torch.equal(multiply(way, x, w).isnan().cpu(), expected)
+
+
+def test_autograd_notices_that_out_was_overwritten():
+    out = torch.ones(3, 8)
+    loss = (torch.randn(3, 8, requires_grad=True) * out).sum()
+    octad.matmul(torch.randn(3, 128), operands.weights(8, 128, device="cpu"), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

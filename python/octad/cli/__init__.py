@@ -1,5 +1,6 @@
 """The `octad` command. It has a file per subcommand."""
 
+import json
 import sys
 
 from octad._extras import require_models_extra
@@ -15,5 +16,7 @@ def main(arguments: list[str] | None = None) -> int:
         return int(app(arguments or ["--help"], prog_name="octad", standalone_mode=False) or 0)
     except Exception as error:  # transformers, the Hub client, safetensors and typer each have their own kinds.
         message = error.format_message() if hasattr(error, "format_message") else str(error)
+        if isinstance(error.__context__, json.JSONDecodeError) and str(error.__context__) not in message:
+            message += f" {error.__context__}"
         print("octad:", " ".join(message.split()) or type(error).__name__, file=sys.stderr)
         return int(getattr(error, "exit_code", 1))

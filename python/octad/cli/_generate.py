@@ -34,7 +34,12 @@ def generate(
         transformers.logging.disable_progress_bar()
 
     network = octad.load(model, scheme, device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    # The checkpoint's own settings may ask for sampling or penalties.
+    settings = network.generation_config
+    network.generation_config = transformers.GenerationConfig(
+        bos_token_id=settings.bos_token_id, eos_token_id=settings.eos_token_id, pad_token_id=settings.pad_token_id
+    )
+    tokenizer = _read_tokenizer(network.name_or_path)
     prompt_ids = _encode(tokenizer, prompt)
     room = _room_for_answer(network, len(prompt_ids), max_tokens)
     printer = None if as_json else transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -79,6 +84,19 @@ class _Stopwatch:
             self.printer.end()
 
 
+def _read_tokenizer(source: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except ValueError as error:
+        refuse("generate", "MODEL", "tokenizer files that can be read", f"{source}: {error}")
+    # Without any files, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        refuse("generate", "MODEL", "a model with its tokenizer files", source)
+    return tokenizer
+
+
 def _encode(tokenizer: Any, prompt: str) -> list[int]:
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
@@ -109,9 +127,6 @@ def _decode_greedily(network: Any, prompt_ids: list[int], limit: int, printer: A
             attention_mask=torch.ones_like(ids),
             max_new_tokens=limit,
             do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            return_dict_in_generate=False,
             streamer=stopwatch,
         )
     times = stopwatch.times[1:]

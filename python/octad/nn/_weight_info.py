@@ -5,6 +5,11 @@ from typing import Any, NoReturn
 
 import torch
 
+_PACKED = (
+    "the weight of an octad layer is packed: call the layer, or read its state_dict(); "
+    "if the model needs the weight itself, name that layer in quantize_model's skip"
+)
+
 
 @dataclass(frozen=True)
 class WeightInfo:
@@ -17,4 +22,9 @@ class WeightInfo:
     # Having this method also turns torch's fused transformer layers away from the path that bypasses `forward`.
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("the weight of an octad layer is packed: call the layer, or read its state_dict()")
+        raise TypeError(_PACKED)
+
+    def __matmul__(self, _: object) -> NoReturn:
+        raise TypeError(_PACKED)
+
+    __rmatmul__ = __matmul__
