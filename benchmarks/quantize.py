@@ -19,7 +19,8 @@ MOST_COPIES = 32
 
 def quantize_in_torch(x: Tensor) -> tuple[Tensor, Tensor]:
     groups = x.float().unflatten(-1, (-1, 128))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    # Dividing by a number would multiply by its reciprocal.
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / groups.new_full((1,), 448)
     return (groups * (1 / scales)).to(torch.float8_e4m3fn).flatten(-2), scales.squeeze(-1)
 
 

@@ -39,7 +39,7 @@ def generate(
     network.generation_config = transformers.GenerationConfig(
         bos_token_id=settings.bos_token_id, eos_token_id=settings.eos_token_id, pad_token_id=settings.pad_token_id
     )
-    tokenizer = _read_tokenizer(network.name_or_path)
+    tokenizer = _read_tokenizer(str(network.name_or_path))
     prompt_ids = _encode(tokenizer, prompt)
     room = _room_for_answer(network, len(prompt_ids), max_tokens)
     printer = None if as_json else transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
