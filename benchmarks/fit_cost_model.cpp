@@ -104,7 +104,7 @@ double drift(const Constants& constants) {
 
 // Scales a few constants at random, and keeps the change if it helps.
 Costs fit(const Sweep& sweep) {
-  constexpr int kRounds = 20000;
+  constexpr int kRounds = 10000;
   std::mt19937 random(1);
   auto best = std::bit_cast<Constants>(Costs{});
   double least = loss(sweep, Costs{});

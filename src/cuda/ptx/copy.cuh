@@ -93,9 +93,9 @@ __device__ __forceinline__ void load_words(uint32_t address, const void* source)
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source), "n"(4 * kWords) : "memory");
 }
 
-/// Makes the barrier's phase also wait for this thread's earlier `load_words`. It is no arrival.
-__device__ __forceinline__ void expect_words(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+/// Arrives once this thread's earlier `load_words` have landed.
+__device__ __forceinline__ void arrive_after_words(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ __forceinline__ void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }

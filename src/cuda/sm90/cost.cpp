@@ -77,8 +77,10 @@ class Estimate {
     const double at_once = !has_room_ ? 1 : turns_ > 1 ? 2 : 1 + crowded;
     const double waves = has_room_ ? std::max(turns_ / 2, 1.0) : turns_;
     const double arithmetic = arithmetic_step() * (1 + (at_once - 1) * (own_.sharing_an_sm_factor - 1));
+    // Bytes that no other block has brought into L2 take longer, and an SM has only so many on their way.
+    const double cold = !is_decode_ && problem_.m <= plan_.tile().tokens ? costs_.cold_fetch_factor : 1;
     const double fetch =
-        at_once * (token_bytes() + weight_bytes() * unloaded_share()) / kTileBytes * own_.step_per_16k_fetched;
+        at_once * (token_bytes() + weight_bytes() * unloaded_share() * cold) / kTileBytes * own_.step_per_16k_fetched;
     const double latency = own_.load_latency / (plan_.stages - 1) * std::max(1 - plan_.stages / (waves * steps_), 0.0);
     const double between = tile_share_ * costs_.store_per_128x128 + (plan_.is_persistent ? 0 : own_.later_wave);
     return waves * steps_ * smooth_max(arithmetic, fetch, latency) + (waves - 1) * between;

@@ -48,31 +48,32 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.126, 0.46, 0.591, 0.0626, 2.13, 0.311,
-                     0.292, 3.61, 0.127,
-                     1.56, 0.935, 2.6,
-                     0.131, 0.0145, 0.605,
-                     0.449, 0.0859, 2.15, 0.149, 0.183, 2.25, 0.12};
-  FamilyCosts tiled{0.112, 0.239, 0.908, 0.0618, 1.77, 0.0558,
+  FamilyCosts decode{0.133, 0.473, 0.594, 0.069, 2.05, 0.216,
+                     0.312, 4.08, 0.127,
+                     1.74, 0.776, 2.69,
+                     0.0838, 0.0132, 0.419,
+                     0.379, 0.0557, 1.95, 0.134, 0.169, 2.3, 0.114};
+  FamilyCosts tiled{0.112, 0.237, 0.926, 0.0644, 1.67, 0.0499,
                     0.166, 1.12, 0.221,
-                    0.0812, 0.104, 4.43,
-                    0.105, 0.0599, 2.43,
-                    1.19, 1.54, 1.06, 0.91, 1.33, 0.16, 0.245};
+                    0.0641, 0.0783, 4.65,
+                    0.0847, 0.058, 2.24,
+                    1.22, 1.37, 0.969, 0.865, 1.52, 0.14, 0.237};
   // clang-format on
-  double memory_time_factor = 0.972;
+  double memory_time_factor = 0.96;
   double step_of_two_strips_factor = 1.1;
-  double start_of_two_strips = 1.55;
-  double step_per_weight_scale = 0.00327;
-  double token_traffic_share = 0.428;
-  double shared_weight_traffic_share = 1.49;
-  double start_of_pair = 0.718;
-  double staging = 0.867;
-  double staging_of_scales = 0.708;
-  double staging_time_factor = 0.904;
-  double rolling_share = 0.383;
-  double preloaded_share_while_staging = 4.69;
-  double store_per_128x128 = 1.05;
-  double last_store_per_128x128 = 0.861;
+  double cold_fetch_factor = 1.46;
+  double start_of_two_strips = 1.69;
+  double step_per_weight_scale = 0.00317;
+  double token_traffic_share = 0.45;
+  double shared_weight_traffic_share = 1.5;
+  double start_of_pair = 0.76;
+  double staging = 0.831;
+  double staging_of_scales = 0.74;
+  double staging_time_factor = 0.9;
+  double rolling_share = 0.336;
+  double preloaded_share_while_staging = 3.78;
+  double store_per_128x128 = 1.1;
+  double last_store_per_128x128 = 0.898;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.

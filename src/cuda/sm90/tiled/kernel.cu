@@ -76,7 +76,7 @@ __global__ void __maxnreg__((TiledLayout{kTokens, kRows, kRolls}.launch_register
   const int warp = warp_index();
   const bool is_paired = p.sharing != Sharing::kNone;
 
-  if (warp == 0) ring.init(kFullArrivals, S::kConsumerWarps * (is_paired ? 2 : 1));
+  if (warp == 0) ring.init(kFullArrivals, S::kConsumerWarps * (is_paired ? 32 + 1 : 32));
   if (warp == 1 && ptx::elect_one()) {
     if (p.token_scales.last_row >= kTokens - 1) ptx::prefetch_map(p.token_maps.whole);
     if (stores_by_tma(p)) ptx::prefetch_map(p.output_map);

@@ -101,8 +101,8 @@ class Multiplier {
     ptx::wait_for_products<kStillRunning>();
     ptx::claim(step.partial);
     if (is_last_of_stage) {
-      __syncwarp();
-      if (lane_index() == 0) ptx::arrive(step.empty_barrier);
+      // Every lane has read scales, so each arrives. The partner writes only tiles, which wgmma is done with.
+      ptx::arrive(step.empty_barrier);
       if (releases_partner_) ptx::arrive_in_cluster(partner_.empty(step.stage));
     }
 #pragma unroll

@@ -9,8 +9,8 @@
 
 namespace octad::cuda::sm90 {
 
-/// For the weights, the tokens and the scales.
-constexpr int kFullArrivals = 3;
+/// A thread for each operand, and each lane of the warp that gathers scales.
+constexpr int kFullArrivals = 2 + 32;
 
 /// Called by one thread.
 template <int kTokens, int kRows, bool kToPair>
@@ -77,9 +77,7 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
           ptx::load_words<kWidth>(slot + 4 * (token + kWidth * lane), token_scales + offset);
         }
       }
-      ptx::expect_words(ring.full());
-      __syncwarp();
-      if (lane == 0) ptx::arrive(ring.full());
+      ptx::arrive_after_words(ring.full());
       weight_scale += 2 * p.weight_scales.block_stride_bytes;
       token_scales += 2 * p.token_scales.block_stride_bytes;
     }
