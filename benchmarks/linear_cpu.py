@@ -27,7 +27,7 @@ def read_loops(library: Path, weights: Weights) -> dict[str, Contender]:
     def variant(streams: int, ahead: int) -> Contender:
         return Contender(lambda i: read_bytes(codes[i].data_ptr(), codes[i].numel(), streams, ahead), len(codes))
 
-    return {f"read loop {each}": variant(*each) for each in itertools.product((1, 2, 4, 8), (0, 512, 2048))}
+    return {f"read loop {each}": variant(*each) for each in itertools.product((1, 4, 8), (0, 512, 2048))}
 
 
 def time_shape(m: int, weights: Weights, read_loop: Path) -> dict[str, Timing]:

@@ -5,26 +5,36 @@
 
 namespace {
 
-using Line = uint64_t __attribute__((vector_size(64), aligned(1)));
+// Two of these make a cache line. A wider one would not stay in a register under AVX2.
+using Half = uint64_t __attribute__((vector_size(32), aligned(1)));
+
+struct Line {
+  Half halves[2];
+};
 
 // A thread reads its share as several interleaved streams, since one does not keep the memory busy.
+template <int kStreams>
+inline __attribute__((always_inline)) uint64_t read_streams(const Line* lines, int64_t count, int lines_ahead) {
+  const int64_t length = count / kStreams;
+  Half sum{};
+  for (int64_t i = 0; i < length; ++i) {
+#pragma GCC unroll 8
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const Line* line = lines + stream * length + i;
+      if (lines_ahead > 0) __builtin_prefetch(line + lines_ahead);
+      sum ^= line->halves[0] ^ line->halves[1];
+    }
+  }
+  return sum[0] ^ sum[1] ^ sum[2] ^ sum[3];
+}
+
 #ifdef __x86_64__
-__attribute__((target_clones("avx512f", "avx2", "default")))
+__attribute__((target_clones("avx2", "default")))
 #endif
 uint64_t
 read_share(const Line* lines, int64_t count, int streams, int lines_ahead) {
-  const int64_t length = count / streams;
-  Line sum{};
-  for (int64_t i = 0; i < length; ++i) {
-    for (int stream = 0; stream < streams; ++stream) {
-      const Line* line = lines + stream * length + i;
-      if (lines_ahead > 0) __builtin_prefetch(line + lines_ahead);
-      sum ^= *line;
-    }
-  }
-  uint64_t folded = 0;
-  for (int word = 0; word < 8; ++word) folded ^= sum[word];
-  return folded;
+  if (streams == 8) return read_streams<8>(lines, count, lines_ahead);
+  return streams == 4 ? read_streams<4>(lines, count, lines_ahead) : read_streams<1>(lines, count, lines_ahead);
 }
 
 }  // namespace

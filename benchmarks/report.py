@@ -52,9 +52,9 @@ class Report:
     def _print(self, title: str, rows: dict[str, dict[int, str]]) -> None:
         tokens = sorted({record["m"] for record in self.records})
         width = max(map(len, rows), default=1)
-        print(f"\n{title}\n{'M':{width}}" + "".join(f"{m:>13}" for m in tokens))
+        print(f"\n{title}\n{'M':{width}}" + "".join(f"{m:>14}" for m in tokens))
         for name, cells in rows.items():
-            print(f"{name:{width}}" + "".join(f"{cells.get(m, '-'):>13}" for m in tokens))
+            print(f"{name:{width}}" + "".join(f"{cells.get(m, '-'):>14}" for m in tokens))
 
 
 def times_of(records: list[Record], name: str) -> dict[int, dict[tuple[int, int], float]]:

@@ -10,7 +10,7 @@ import torch
 
 # Four times an H100's L2, and beyond the last-level cache that a few CPU cores get.
 ROTATED_BYTES = 200_000_000
-REPEATS = 7
+REPEATS = {"cuda": 7, "cpu": 21}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def measure(contenders: dict[str, Contender], device: str) -> dict[str, Timing]:
     for name, contender in contenders.items():
         _check(name, contender)
     timers = {name: (_gpu_timer if device == "cuda" else _cpu_timer)(each) for name, each in contenders.items()}
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPEATS + 1)][1:]
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPEATS[device] + 1)][1:]
     return {name: Timing.of([one[name] for one in rounds]) for name in contenders}
 
 
@@ -63,7 +63,7 @@ def keep_fastest(timings: dict[str, Timing], *peers: str) -> dict[str, Timing]:
 def host_time(call: Callable[[], object], calls: int = 200) -> Timing:
     """How long the host takes to queue an eager call, with too few calls to fill the GPU's queue."""
     samples = []
-    for _ in range(REPEATS + 1):
+    for _ in range(REPEATS["cuda"] + 1):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
