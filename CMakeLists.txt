@@ -24,11 +24,18 @@ add_library(octad STATIC
   src/formats/format.cpp
   src/formats/tensor_view.cpp
   src/ops/checks.cpp
+  src/ops/convert.cpp
+  src/ops/dispatch.cpp
   src/ops/info.cpp
   src/ops/matmul.cpp
+  src/ops/norm.cpp
   src/ops/packed_weights.cpp
   src/ops/quantize.cpp
-  src/reference/reference.cpp)
+  src/ops/quantized.cpp
+  src/ops/rotary.cpp
+  src/ops/stacks.cpp
+  src/reference/matmul.cpp
+  src/reference/rows.cpp)
 add_library(octad::octad ALIAS octad)
 target_compile_features(octad PUBLIC cxx_std_20)
 target_include_directories(octad

@@ -44,6 +44,7 @@ endforeach()
 target_sources(octad PRIVATE
   src/cuda/backend.cpp
   src/cuda/device.cpp
+  src/cuda/quantize/backend.cpp
   src/cuda/runtime.cpp
   src/cuda/sm90/matmul.cpp
   src/cuda/staging.cpp

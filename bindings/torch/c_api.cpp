@@ -7,7 +7,7 @@
 
 #include "format_handle.h"
 #include "octad/octad.h"
-#include "ops/checks.h"
+#include "ops/quantized.h"
 
 #define OCTAD_EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <string>
 #include <variant>
@@ -11,9 +12,9 @@
 
 namespace octad {
 
-/// `out = a @ w.T + bias`, summed in float32 and rounded once.
+/// `out = a @ w.T + bias`, summed in float32 or int32 and rounded once.
 struct MatmulArgs {
-  /// `[..., K]` with evenly spaced rows: float32, float16, bfloat16, or quantized.
+  /// `[..., K]` with evenly spaced rows: float32, float16, bfloat16, or codes of the type of `w` in any blocks.
   std::variant<TensorView, QuantizedView> a{};
   /// `[N, K]`.
   std::variant<QuantizedView, PackedWeights> w{};
@@ -23,6 +24,10 @@ struct MatmulArgs {
   std::optional<TensorView> bias{};
   /// Quantizes a float `a` to this format on the way, if the device has arithmetic for it.
   std::optional<Format> activations{};
+  /// One float32, which makes that quantizer static. Its block must be `tensor`.
+  std::optional<TensorView> input_scale{};
+  /// Caps the largest magnitudes from which a dynamic one takes its scales.
+  float amax_cap = std::numeric_limits<float>::infinity();
 };
 
 /// The workspace that `matmul` needs for these arguments and this mode.

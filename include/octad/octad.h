@@ -7,4 +7,6 @@
 #include "octad/matmul.h"
 #include "octad/packed_weights.h"
 #include "octad/quantize.h"
+#include "octad/rms_norm.h"
+#include "octad/rotary.h"
 #include "octad/tensor_view.h"

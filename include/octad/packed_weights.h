@@ -29,7 +29,7 @@ size_t packed_bytes(const PackedWeights& weights);
 /// Fills `out` from `w`, which has its shape, format and device. Nothing is rounded.
 void pack_weights(const QuantizedView& w, const PackedWeights& out, const Context& context = {});
 
-/// Gives back the codes and scales that were packed.
+/// Gives back the codes and scales that were packed. Float scales come back as float32.
 void unpack_weights(const PackedWeights& w, const QuantizedView& out, const Context& context = {});
 
 }  // namespace octad

@@ -1,17 +1,58 @@
 #pragma once
 
+#include <cstddef>
+#include <limits>
+#include <optional>
+#include <variant>
+
 #include "octad/context.h"
+#include "octad/rms_norm.h"
 #include "octad/tensor_view.h"
 
 namespace octad {
 
-/// Writes the codes and scales of `x` (float32, float16 or bfloat16) to `out`, in `e4m3:1x128` or `e4m3:128x128`.
+/// `silu(gate) * up` of an input `[..., 2H]` that holds the gate first. Both steps are rounded to the input's type.
+struct SiluMul {};
+
+struct QuantizeOptions {
+  /// What is computed from `x` on the way. The result is rounded to the type of `x`, and then quantized.
+  std::variant<std::monostate, SiluMul, RmsNorm> producer{};
+
+  /// Makes the quantizer static: float32 scales that broadcast to `[..., row blocks, column blocks]`.
+  std::optional<TensorView> scale{};
+  /// The least that each dynamic scale may be; as `scale`. It may be the very scales of `out`, for a running maximum.
+  std::optional<TensorView> scale_floor{};
+
+  /// A block's largest magnitude is brought into this range. With a floor of 0, a block of zeros has the scale 0.
+  float amax_floor = 1e-10f;
+  float amax_cap = std::numeric_limits<float>::infinity();
+
+  /// Rounds integer codes toward zero.
+  bool truncates = false;
+  /// Leaves NaNs and infinities out of a block's largest magnitude. A NaN gets the code 0, and an infinity saturates.
+  bool skips_non_finite = false;
+
+  /// int32 or int64 `[E]` for `x` of `[E, M, K]`, or `[1]` for `[M, K]`: only that many rows of each matrix are read
+  /// and written. The scale of a block of several rows, none of which counts, is unspecified.
+  std::optional<TensorView> row_counts{};
+};
+
+/// The workspace that `quantize` needs. Only dynamic scales for blocks of several rows can need any.
+size_t quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options = {});
+
+/// Writes the codes and scales of `x` (float32, float16 or bfloat16) to `out`: e4m3, e4m3fnuz or int8, in any blocks.
 ///
-/// In IEEE float32, a block's scale is `s = max(amax, 1e-10) / 448` and a code is `x * (1 / s)` rounded to nearest
-/// even, saturating. A NaN or infinity makes its block's scale and codes NaN. Every device gives the same bits.
-void quantize(const TensorView& x, const QuantizedView& out, const Context& context = {});
+/// In IEEE float32, a block's scale is `s = max(amax, 1e-10) / Q`, with Q = 448, 224 or 127, and is then rounded to
+/// the type that stores it. A code is `x * (1 / s)` rounded to nearest even, saturating. A NaN or infinity makes its
+/// block's dynamic scale NaN. Without a producer, every device gives the same bits.
+void quantize(const TensorView& x, const QuantizedView& out, const Context& context = {},
+              const QuantizeOptions& options = {});
 
 /// Writes each code times its scale to `out` (float32, float16 or bfloat16): a float32 product, then rounded.
 void dequantize(const QuantizedView& q, const TensorView& out, const Context& context = {});
+
+/// Writes the same values in another form: another scale layout, float32 scales, blocks that divide those of `q`, or
+/// e4m3fnuz for e4m3. Refuses whatever would round. The codes of `out` may be those of `q`.
+void convert(const QuantizedView& q, const QuantizedView& out, const Context& context = {});
 
 }  // namespace octad

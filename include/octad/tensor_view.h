@@ -11,9 +11,19 @@
 
 namespace octad {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3 };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE4M3Fnuz, kInt8, kUInt8, kInt32, kInt64 };
 
-constexpr int size_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : dtype == DType::kE4M3 ? 1 : 2; }
+constexpr int size_bytes(DType dtype) {
+  switch (dtype) {
+    case DType::kInt64: return 8;
+    case DType::kFloat32:
+    case DType::kInt32: return 4;
+    case DType::kFloat16:
+    case DType::kBFloat16: return 2;
+    default: return 1;
+  }
+}
+
 std::string_view name(DType dtype);
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
@@ -46,12 +56,32 @@ struct TensorView {
   [[nodiscard]] std::optional<int64_t> row_stride() const;
 };
 
-/// One code per element, `[..., rows, cols]`, and float32 scales `[..., row blocks, column blocks]`. A value is its
-/// code times its block's scale.
+/// How the scales of R row blocks and C column blocks lie in memory.
+enum class ScaleLayout : uint8_t {
+  /// `[..., R, C]` at any strides: row-major, column-major, or with columns aligned for TMA.
+  kStrided,
+  /// E8M0 only: int32 `[..., R, ceil(C / 4)]` at any strides. Column j is byte j mod 4 of its word; spare bytes are 0.
+  kPacked,
+  /// E8M0 only: uint8 `[..., ceil(R / 128), ceil(C / 4), 512]`, each matrix's contiguous. Row r and column j of a tile
+  /// are its byte `16 * (r mod 32) + 4 * (r / 32) + j`; spare bytes are 127.
+  kSwizzled,
+  /// Contiguous `[R, C]` for blocks of one row, with each expert's scales transposed: for an expert with m rows from
+  /// row o on, its row r and column j are element `o * C + j * m + r`. Rows of no expert have no codes or scales.
+  kPerExpert,
+};
+
+/// One code per element, `[..., rows, cols]`, and one scale per block. A value is its code times its block's scale.
 struct QuantizedView {
   TensorView codes;
+  /// float32, float16 or bfloat16. E8M0 scales are uint8, or float32 powers of two. With the block `tensor`, all
+  /// leading extents may be 1, and one scale then serves every matrix.
   TensorView scales;
   Format format;
+  ScaleLayout scale_layout = ScaleLayout::kStrided;
+  /// For `kPerExpert`, int32 or int64: each expert's first row, ascending, and then where the last one ends.
+  std::optional<TensorView> expert_offsets{};
+  /// Each expert's rows, if gaps lie between experts. The offsets then need no last entry.
+  std::optional<TensorView> expert_rows{};
 };
 
 }  // namespace octad

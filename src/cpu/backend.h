@@ -1,4 +1,4 @@
-// What `ops` calls for work on a CPU. Operands are not empty, but for K = 0 in a product.
+// What `ops` calls for work on a CPU. The reference has the definitions.
 #pragma once
 
 #include <cstddef>
@@ -7,16 +7,24 @@
 #include "cpu/isa.h"
 #include "formats/operands.h"
 #include "octad/context.h"
+#include "octad/rotary.h"
 
 namespace octad::cpu {
 
-// These serve every instruction set, `kScalar` too. They copy the scales as well as the codes.
-void pack_weights(const ScaledMatrix& w, const ScaledMatrix& packed);
-void unpack_weights(const ScaledMatrix& packed, const ScaledMatrix& out);
+// These serve every instruction set, `kScalar` too.
+void pack_codes(const Matrix& codes, const ScaledMatrix& packed);
+void unpack_codes(const ScaledMatrix& packed, const Matrix& codes);
+void fill_rotary_table(const Yarn& yarn, const Matrix& table);
 
 // These need a vector instruction set.
-void quantize(Isa isa, const Matrix& x, const ScaledMatrix& out);
-void dequantize(Isa isa, const ScaledMatrix& q, const Matrix& out);
+size_t quantize_workspace_bytes(const Quantization& quantization);
+void quantize(Isa isa, const Quantization& quantization, const Context& context);
+void dequantize(Isa isa, const QuantizedStack& q, const Stack& out);
+void convert(Isa isa, const Conversion& conversion);
+void rms_norm(Isa isa, const Source& source, const Stack& out);
+void rotary(Isa isa, const Rotation& rotation);
+
+/// A float `a` is left as it is.
 size_t matmul_workspace_bytes(Isa isa, const Product& product, const Context& context);
 void matmul(Isa isa, const Product& product, const Context& context);
 std::string explain_matmul(Isa isa, const Product& product, const Context& context);

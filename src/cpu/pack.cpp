@@ -20,9 +20,8 @@ void for_each_panel(const Matrix& codes, const Body& body) {
 
 }  // namespace
 
-void pack_weights(const ScaledMatrix& w, const ScaledMatrix& packed) {
+void pack_codes(const Matrix& codes, const ScaledMatrix& packed) {
   const Kernels* kernels = kernels_of(selected_isa());
-  const Matrix& codes = w.values;
   RowMask* nan_rows = packed_nan_rows(packed.values);
   // Up to the scales, so that equal weights give equal buffers.
   memset(nan_rows, 0, static_cast<char*>(packed.scales.data) - reinterpret_cast<char*>(nan_rows));
@@ -34,18 +33,15 @@ void pack_weights(const ScaledMatrix& w, const ScaledMatrix& packed) {
     }
     nan_rows[panel] = found;
   });
-  copy(w.scales, packed.scales);
 }
 
-void unpack_weights(const ScaledMatrix& packed, const ScaledMatrix& out) {
-  const Matrix& codes = out.values;
+void unpack_codes(const ScaledMatrix& packed, const Matrix& codes) {
   for_each_panel(codes, [&](int64_t panel) {
     for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
       scatter_panel_block(packed_panel_block(packed.values, panel, col),
                           window(codes, panel * kPanelRows, col, kPanelRows, kBlockSize));
     }
   });
-  copy(packed.scales, out.scales);
 }
 
 }  // namespace octad::cpu

@@ -5,6 +5,7 @@
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/views.h"
+#include "reference/reference.h"
 
 namespace octad::cpu {
 namespace {
@@ -59,7 +60,7 @@ void quantize_block_row(const Kernels& kernels, const Matrix& x, const ScaledMat
 
 }  // namespace
 
-void quantize(Isa isa, const Matrix& x, const ScaledMatrix& out) {
+void quantize_matrix(Isa isa, const Matrix& x, const ScaledMatrix& out) {
   const Kernels& kernels = *kernels_of(isa);
   for_each_patch(x, out, out.block_rows, [&](const Matrix& floats, const ScaledMatrix& q, Staging& staging) {
     const Matrix from = with_contiguous_rows(floats, staging.floats);
@@ -71,7 +72,7 @@ void quantize(Isa isa, const Matrix& x, const ScaledMatrix& out) {
   });
 }
 
-void dequantize(Isa isa, const ScaledMatrix& q, const Matrix& out) {
+void dequantize_matrix(Isa isa, const ScaledMatrix& q, const Matrix& out) {
   const Kernels& kernels = *kernels_of(isa);
   // With nothing to find in a block first, rows are read from end to end.
   for_each_patch(out, q, 1, [&](const Matrix& floats, const ScaledMatrix& part, Staging& staging) {
@@ -86,5 +87,14 @@ void dequantize(Isa isa, const ScaledMatrix& q, const Matrix& out) {
     copy(to, floats);
   });
 }
+
+// TODO: vector kernels for everything below.
+size_t quantize_workspace_bytes(const Quantization&) { return 0; }
+void quantize(Isa, const Quantization& quantization, const Context&) { reference::quantize(quantization); }
+void dequantize(Isa, const QuantizedStack& q, const Stack& out) { reference::dequantize(q, out); }
+void convert(Isa, const Conversion& conversion) { reference::convert(conversion); }
+void rms_norm(Isa, const Source& source, const Stack& out) { reference::rms_norm(source, out); }
+void rotary(Isa, const Rotation& rotation) { reference::rotary(rotation); }
+void fill_rotary_table(const Yarn&, const Matrix&) {}
 
 }  // namespace octad::cpu

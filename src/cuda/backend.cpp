@@ -13,8 +13,6 @@
 namespace octad::cuda {
 namespace {
 
-Queue queue_of(int device, const Context& context) { return {context.stream, uses_sm90(properties(device))}; }
-
 // Ranking a few hundred plans takes longer than a launch, so each thread remembers its latest choices.
 const sm90::Plan& remembered_plan(int device, const sm90::Problem& problem) {
   struct Choice {
@@ -53,31 +51,6 @@ Route route_of(int device, const Product& product, const Context& context) {
 std::string build_description() { return OCTAD_CUDA_BUILD; }
 
 std::string kernel_family(int device) { return uses_sm90(properties(device)) ? "sm90" : "sm80"; }
-
-void quantize(int device, const Matrix& x, const ScaledMatrix& out, const Context& context) {
-  const DeviceGuard guard(device);
-  launch_quantize(x, out, {}, queue_of(device, context));
-}
-
-void dequantize(int device, const ScaledMatrix& q, const Matrix& out, const Context& context) {
-  const DeviceGuard guard(device);
-  launch_dequantize(q, out, queue_of(device, context));
-}
-
-void pack_weights(int device, const ScaledMatrix& w, const ScaledMatrix& packed, const Context& context) {
-  const DeviceGuard guard(device);
-  const Queue queue = queue_of(device, context);
-  launch_copy_codes(w, packed, queue);
-  launch_copy_scales(w.scales, packed.scales, queue);
-  launch_fence(queue);
-}
-
-void unpack_weights(int device, const ScaledMatrix& packed, const ScaledMatrix& out, const Context& context) {
-  const DeviceGuard guard(device);
-  const Queue queue = queue_of(device, context);
-  launch_copy_codes(packed, out, queue);
-  launch_copy_scales(packed.scales, out.scales, queue);
-}
 
 size_t matmul_workspace_bytes(int device, const Product& product, const Context& context) {
   return route_of(device, product, context).stages_input ? staging_bytes(product.a) : 0;

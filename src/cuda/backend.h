@@ -1,4 +1,4 @@
-// What `ops` calls for work on GPU number `device`. Operands are not empty, but for K = 0 in a product.
+// What `ops` calls for work on GPU number `device`. The reference has the definitions.
 #pragma once
 
 #include <cstddef>
@@ -12,11 +12,16 @@ namespace octad::cuda {
 std::string build_description();
 std::string kernel_family(int device);
 
-void quantize(int device, const Matrix& x, const ScaledMatrix& out, const Context& context);
-void dequantize(int device, const ScaledMatrix& q, const Matrix& out, const Context& context);
+size_t quantize_workspace_bytes(const Quantization& quantization);
+void quantize(int device, const Quantization& quantization, const Context& context);
+void dequantize(int device, const QuantizedStack& q, const Stack& out, const Context& context);
+void convert(int device, const Conversion& conversion, const Context& context);
+void rms_norm(int device, const Source& source, const Stack& out, const Context& context);
+void rotary(int device, const Rotation& rotation, const Context& context);
 
-void pack_weights(int device, const ScaledMatrix& w, const ScaledMatrix& packed, const Context& context);
-void unpack_weights(int device, const ScaledMatrix& packed, const ScaledMatrix& out, const Context& context);
+/// Ends with the fence after which products may read the buffer early, so its scales are written before.
+void pack_codes(int device, const Matrix& codes, const ScaledMatrix& packed, const Context& context);
+void unpack_codes(int device, const ScaledMatrix& packed, const Matrix& codes, const Context& context);
 
 size_t matmul_workspace_bytes(int device, const Product& product, const Context& context);
 void matmul(int device, const Product& product, const Context& context);

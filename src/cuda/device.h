@@ -1,6 +1,8 @@
 #pragma once
 
 #include "cuda/device_properties.h"
+#include "cuda/runtime.h"
+#include "octad/context.h"
 
 namespace octad::cuda {
 
@@ -9,5 +11,7 @@ const DeviceProperties& properties(int device);
 
 /// Whether work on that device gets the Hopper kernels: it can run them, and `OCTAD_CUDA_ARCH` does not say `sm80`.
 bool uses_sm90(const DeviceProperties& properties);
+
+inline Queue queue_of(int device, const Context& context) { return {context.stream, uses_sm90(properties(device))}; }
 
 }  // namespace octad::cuda

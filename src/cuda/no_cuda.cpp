@@ -13,10 +13,14 @@ namespace {
 
 std::string build_description() { return ""; }
 std::string kernel_family(int) { refuse(); }
-void quantize(int, const Matrix&, const ScaledMatrix&, const Context&) { refuse(); }
-void dequantize(int, const ScaledMatrix&, const Matrix&, const Context&) { refuse(); }
-void pack_weights(int, const ScaledMatrix&, const ScaledMatrix&, const Context&) { refuse(); }
-void unpack_weights(int, const ScaledMatrix&, const ScaledMatrix&, const Context&) { refuse(); }
+size_t quantize_workspace_bytes(const Quantization&) { refuse(); }
+void quantize(int, const Quantization&, const Context&) { refuse(); }
+void dequantize(int, const QuantizedStack&, const Stack&, const Context&) { refuse(); }
+void convert(int, const Conversion&, const Context&) { refuse(); }
+void rms_norm(int, const Source&, const Stack&, const Context&) { refuse(); }
+void rotary(int, const Rotation&, const Context&) { refuse(); }
+void pack_codes(int, const Matrix&, const ScaledMatrix&, const Context&) { refuse(); }
+void unpack_codes(int, const ScaledMatrix&, const Matrix&, const Context&) { refuse(); }
 size_t matmul_workspace_bytes(int, const Product&, const Context&) { refuse(); }
 void matmul(int, const Product&, const Context&) { refuse(); }
 std::string explain_matmul(int, const Product&, const Context&) { refuse(); }

@@ -1,20 +1,78 @@
-// The rule that turns a block's largest magnitude into its scale.
+// The rules that turn a block's largest magnitude into its scale, and its values into codes.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 
 #include "formats/minifloat.h"
+#include "octad/tensor_view.h"
 
 namespace octad {
 
-/// Columns in a block, and rows in a square one.
+/// The terms that products sum at a time, and the extent of the usual blocks.
 constexpr int kBlockSize = 128;
+
+/// The extent of a block that spans its dimension.
+constexpr int kWholeExtent = INT32_MAX;
 
 /// Keeps the scale of an all-zero block finite and invertible.
 constexpr float kSmallestAmax = 1e-10f;
 
-/// Takes the largest of the block's float32 magnitudes, compared as integers so that a NaN wins.
-/// A code is then `e4m3_from_float(x * (1.0f / scale))`.
+struct QuantizeRule {
+  DType code_dtype = DType::kE4M3;
+  /// A scale is rounded to this type before the codes are made. `kUInt8` stands for the next power of two up.
+  DType scale_dtype = DType::kFloat32;
+  bool truncates = false;
+  bool skips_non_finite = false;
+  float amax_floor = kSmallestAmax;
+  float amax_cap = INFINITY;
+
+  bool operator==(const QuantizeRule&) const = default;
+
+  [[nodiscard]] OCTAD_INLINE float largest_code() const {
+    return code_dtype == DType::kE4M3 ? kE4M3Max : code_dtype == DType::kInt8 ? 127.0f : kE4M3Max / 2;
+  }
+
+  /// A value's share in its block's `amax_bits`. These are compared as integers, so that a NaN wins.
+  [[nodiscard]] OCTAD_INLINE uint32_t magnitude_bits(float value) const {
+    const uint32_t bits = float_bits(value) & kFloatMagnitudeMask;
+    return skips_non_finite && bits >= kFloatInfinityBits ? 0 : bits;
+  }
+
+  [[nodiscard]] OCTAD_INLINE float dynamic_scale(uint32_t amax_bits, float scale_floor = 0) const {
+    if (amax_bits >= kFloatInfinityBits) return float_from_bits(kFloatNanBits);
+    const float amax = float_from_bits(amax_bits);
+    const float scale = (amax < amax_floor ? amax_floor : amax > amax_cap ? amax_cap : amax) / largest_code();
+    return as_stored(scale_floor > scale ? scale_floor : scale);
+  }
+
+  /// A static scale goes through this too.
+  [[nodiscard]] OCTAD_INLINE float as_stored(float scale) const {
+    if (scale_dtype == DType::kFloat32) return scale;
+    if (scale_dtype == DType::kUInt8) return e8m0_to_float(e8m0_at_least(scale));
+    return scale_dtype == DType::kFloat16 ? float16_to_float(float16_from_float(scale))
+                                          : bfloat16_to_float(bfloat16_from_float(scale));
+  }
+
+  /// Finite unless the scale is NaN, so that a zero always has the code 0.
+  static OCTAD_INLINE float inverse(float scale) {
+    const float exact = 1.0f / scale;
+    return exact > FLT_MAX ? FLT_MAX : exact < -FLT_MAX ? -FLT_MAX : exact;
+  }
+
+  /// The code of a value that has been multiplied by its scale's `inverse`.
+  [[nodiscard]] OCTAD_INLINE uint8_t code(float scaled) const {
+    const bool is_nan = (float_bits(scaled) & kFloatMagnitudeMask) > kFloatInfinityBits;
+    if (is_nan && (skips_non_finite || code_dtype == DType::kInt8)) return 0;
+    if (code_dtype == DType::kE4M3) return e4m3_from_float(scaled);
+    if (code_dtype == DType::kE4M3Fnuz) return fnuz_from_e4m3(e4m3_from_float(2 * scaled));
+    const float clamped = scaled < INT8_MIN ? INT8_MIN : scaled > INT8_MAX ? INT8_MAX : scaled;
+    return static_cast<uint8_t>(static_cast<int>(truncates ? clamped : nearbyintf(clamped)));
+  }
+};
+
+/// The scale under the default rule, which the Hopper products apply themselves.
 OCTAD_INLINE float e4m3_block_scale(uint32_t amax_bits) {
   if (amax_bits >= kFloatInfinityBits) return float_from_bits(kFloatNanBits);
   const float amax = float_from_bits(amax_bits);

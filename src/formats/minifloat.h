@@ -1,4 +1,4 @@
-// Conversions between float32 and E4M3, float16 and bfloat16. All round to nearest even and keep subnormals.
+// Conversions between float32 and the narrow float types. All but E8M0 round to nearest even and keep subnormals.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,8 @@ constexpr uint32_t kFloatNanBits = 0x7fc00000;
 constexpr uint32_t kFloatMagnitudeMask = 0x7fffffff;
 constexpr float kE4M3Max = 448.0f;
 constexpr uint8_t kE4M3Nan = 0x7f;
+constexpr uint8_t kFnuzNan = 0x80;
+constexpr uint8_t kE8M0Nan = 0xff;
 
 /// The magnitude bits of a narrow float, rounded from those of a finite float32. The caller handles overflow.
 template <int kMantissaBits, int kBias>
@@ -51,6 +53,29 @@ OCTAD_INLINE float e4m3_to_float(uint8_t code) {
   const uint32_t magnitude = code & 0x7fU;
   if (magnitude == kE4M3Nan) return float_from_bits(kFloatNanBits);
   return float_from_bits(((code & 0x80U) << 24) | widen_magnitude<3, 7>(magnitude));
+}
+
+/// The e4m3fnuz code of half the value. That type has no negative zero, and its NaN in that place.
+OCTAD_INLINE uint8_t fnuz_from_e4m3(uint8_t code) {
+  return (code & 0x7fU) == kE4M3Nan ? kFnuzNan : code == 0x80 ? 0 : code;
+}
+
+OCTAD_INLINE float fnuz_to_float(uint8_t code) {
+  if (code == kFnuzNan) return float_from_bits(kFloatNanBits);
+  return float_from_bits(((code & 0x80U) << 24) | widen_magnitude<3, 8>(code & 0x7fU));
+}
+
+/// The next power of two up from a magnitude; 0 gives 2^-127. What no byte reaches becomes NaN.
+OCTAD_INLINE uint8_t e8m0_at_least(float value) {
+  const uint32_t exponent = ((float_bits(value) & kFloatMagnitudeMask) + 0x7fffff) >> 23;
+  return static_cast<uint8_t>(exponent < kE8M0Nan ? exponent : kE8M0Nan);
+}
+
+/// The byte of a value that `e8m0_to_float` gives.
+OCTAD_INLINE uint8_t e8m0_of_power(float power) { return static_cast<uint8_t>(float_bits(power) >> 23); }
+
+OCTAD_INLINE float e8m0_to_float(uint8_t code) {
+  return float_from_bits(code == kE8M0Nan ? kFloatNanBits : code == 0 ? 1U << 22 : uint32_t{code} << 23);
 }
 
 OCTAD_INLINE uint16_t float16_from_float(float value) {

@@ -12,6 +12,11 @@ std::string_view name(DType dtype) {
     case DType::kFloat16: return "float16";
     case DType::kBFloat16: return "bfloat16";
     case DType::kE4M3: return "float8_e4m3fn";
+    case DType::kE4M3Fnuz: return "float8_e4m3fnuz";
+    case DType::kInt8: return "int8";
+    case DType::kUInt8: return "uint8";
+    case DType::kInt32: return "int32";
+    case DType::kInt64: return "int64";
   }
   return "an unknown dtype";
 }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <cmath>
+#include <numeric>
 #include <utility>
 
-#include "formats/packed_layout.h"
 #include "octad/error.h"
 
 namespace octad::ops {
@@ -14,6 +16,63 @@ namespace {
 constexpr double kMaxElements = 0x1p56;
 
 Shape strides_of(const TensorView& view) { return {view.strides.data(), static_cast<size_t>(view.rank)}; }
+
+// The bytes that a view touches: `row_bytes` from each of a run of starts, `pitch_bytes` apart.
+struct Footprint {
+  uintptr_t begin;
+  uintptr_t end;
+  uintptr_t row_bytes;
+  uintptr_t pitch_bytes;
+};
+
+// Its rows are the dimensions from `first` on.
+Footprint footprint(const TensorView& view, int first) {
+  int64_t last = 0;
+  int64_t last_in_row = 0;
+  int64_t pitch = 0;
+  for (int dim = 0; dim < view.rank; ++dim) {
+    const int64_t reach = (view.shape[dim] - 1) * view.strides[dim];
+    last += reach;
+    if (dim >= first) last_in_row += reach;
+    if (dim < first && reach != 0) pitch = std::gcd(pitch, view.strides[dim]);
+  }
+  const uintptr_t element_bytes = size_bytes(view.dtype);
+  const auto begin = reinterpret_cast<uintptr_t>(view.data);
+  return {begin, begin + (last + 1) * element_bytes, (last_in_row + 1) * element_bytes, pitch * element_bytes};
+}
+
+bool overlap(const Footprint& a, const Footprint& b) {
+  if (a.begin > b.begin) return overlap(b, a);
+  if (a.end <= b.begin) return false;
+  const uintptr_t pitch_bytes = std::gcd(a.pitch_bytes, b.pitch_bytes);
+  if (pitch_bytes == 0) return true;
+  const uintptr_t shift = (b.begin - a.begin) % pitch_bytes;
+  return shift < a.row_bytes || shift + b.row_bytes > pitch_bytes;
+}
+
+}  // namespace
+
+void Argument::refuse(const std::string& expected, const std::string& got) const {
+  throw ArgumentError(std::string(operation) + ": " + std::string(name) + std::string(part) + ": expected " + expected +
+                      ", got " + got);
+}
+
+std::string describe(Shape shape) {
+  std::string text;
+  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  return "[" + text + "]";
+}
+
+int64_t count_elements(Shape shape) {
+  int64_t count = 1;
+  for (const int64_t extent : shape) count *= extent;
+  return count;
+}
+
+std::string describe(double number) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), static_cast<float>(number)).ptr};
+}
 
 std::string describe_layout(const TensorView& view) {
   return "shape " + describe(shape_of(view)) + " with strides " + describe(strides_of(view));
@@ -47,58 +106,18 @@ void check_view(const Argument& argument, const TensorView& view, Device device)
   }
 }
 
-void check_dtype(const Argument& argument, DType dtype, DType expected) {
-  if (dtype != expected) argument.refuse("dtype " + std::string(name(expected)), std::string(name(dtype)));
+void check_dtype(const Argument& argument, DType dtype, std::initializer_list<DType> allowed) {
+  if (std::ranges::find(allowed, dtype) != allowed.end()) return;
+  std::string names;
+  for (const DType& each : allowed) {
+    names += (names.empty() ? "" : &each + 1 == allowed.end() ? " or " : ", ") + std::string(name(each));
+  }
+  argument.refuse("dtype " + names, std::string(name(dtype)));
 }
 
-// The bytes that a view touches: `row_bytes` from each of a run of starts, `pitch_bytes` apart.
-struct Footprint {
-  uintptr_t begin;
-  uintptr_t end;
-  uintptr_t row_bytes;
-  uintptr_t pitch_bytes;
-};
-
-Footprint footprint(const TensorView& view) {
-  const auto reach = [&](int dim) { return (view.shape[dim] - 1) * view.strides[dim]; };
-  const uintptr_t element_bytes = size_bytes(view.dtype);
-  int64_t last = 0;
-  for (int dim = 0; dim < view.rank; ++dim) last += reach(dim);
-  const auto begin = reinterpret_cast<uintptr_t>(view.data);
-  return {begin, begin + (last + 1) * element_bytes, (reach(view.rank - 1) + 1) * element_bytes,
-          view.row_stride().value_or(0) * element_bytes};
-}
-
-bool overlap(const Footprint& a, const Footprint& b) {
-  if (a.begin > b.begin) return overlap(b, a);
-  if (a.end <= b.begin) return false;
-  if (a.pitch_bytes != b.pitch_bytes || a.pitch_bytes == 0) return true;
-  const uintptr_t shift = (b.begin - a.begin) % a.pitch_bytes;
-  return shift < a.row_bytes || shift + b.row_bytes > a.pitch_bytes;
-}
-
-}  // namespace
-
-void Argument::refuse(const std::string& expected, const std::string& got) const {
-  throw ArgumentError(std::string(operation) + ": " + std::string(name) + std::string(part) + ": expected " + expected +
-                      ", got " + got);
-}
-
-std::string describe(Shape shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
-  return "[" + text + "]";
-}
-
-int64_t count_elements(Shape shape) {
-  int64_t count = 1;
-  for (const int64_t extent : shape) count *= extent;
-  return count;
-}
-
-void check_format(const Argument& argument, const Format& format) {
-  if (format != Format{Element::kE4M3, 1, kBlockSize} && format != Format{Element::kE4M3, kBlockSize, kBlockSize}) {
-    argument.refuse("format e4m3:1x128 or e4m3:128x128", format.str());
+void check_amax_cap(const Argument& argument, float cap, float amax_floor) {
+  if (std::isnan(cap) || cap <= 0 || cap < amax_floor) {
+    argument.refuse("a positive number of at least " + describe(amax_floor), describe(cap));
   }
 }
 
@@ -111,46 +130,24 @@ void check_device(const Argument& argument, Device device, Device expected) {
 }
 
 void check_floats(const Argument& argument, const TensorView& view, Device device) {
-  if (view.dtype != DType::kFloat32 && view.dtype != DType::kFloat16 && view.dtype != DType::kBFloat16) {
-    argument.refuse("dtype float32, float16 or bfloat16", std::string(name(view.dtype)));
-  }
+  check_dtype(argument, view.dtype, {DType::kFloat32, DType::kFloat16, DType::kBFloat16});
   check_view(argument, view, device);
 }
 
-void check_quantized(const Argument& argument, const QuantizedView& view, Device device) {
-  check_format(argument, view.format);
-  check_dtype(argument.codes(), view.codes.dtype, DType::kE4M3);
-  check_view(argument.codes(), view.codes, device);
-  check_dtype(argument.scales(), view.scales.dtype, DType::kFloat32);
-  check_view(argument.scales(), view.scales, device);
-  const int rank = view.codes.rank;
-  TensorView blocks = view.codes;
-  blocks.shape[rank - 1] = view.format.col_blocks(blocks.shape[rank - 1]);
-  if (rank > 1) blocks.shape[rank - 2] = view.format.row_blocks(blocks.shape[rank - 2]);
-  check_shape(argument.scales(), shape_of(view.scales), shape_of(blocks));
+void check_integers(const Argument& argument, const TensorView& view, Device device) {
+  check_dtype(argument, view.dtype, {DType::kInt32, DType::kInt64});
+  check_view(argument, view, device);
+  if (view.rank != 1) argument.refuse("1 dimension", "shape " + describe(shape_of(view)));
 }
 
-void check_packed(const Argument& argument, const PackedWeights& weights, Device device) {
-  check_format(argument, weights.format);
-  check_device(argument, weights.device, device);
-  check_extents(argument, std::array{weights.rows, weights.cols});
-  if (!is_aligned(weights.data, PackedWeights::kAlignmentBytes)) {
-    argument.refuse("an address aligned to " + std::to_string(PackedWeights::kAlignmentBytes) + " bytes",
-                    "one that is not");
-  }
+void check_like(const Argument& argument, const TensorView& view, const TensorView& model) {
+  check_dtype(argument, view.dtype, {model.dtype});
+  check_view(argument, view, model.device);
+  check_shape(argument, shape_of(view), shape_of(model));
 }
 
 void check_has_data(const Argument& argument, const TensorView& view) {
   if (view.data == nullptr && count_elements(shape_of(view)) != 0) argument.refuse("data", "a null pointer");
-}
-
-void check_has_data(const Argument& argument, const QuantizedView& view) {
-  check_has_data(argument.codes(), view.codes);
-  check_has_data(argument.scales(), view.scales);
-}
-
-void check_has_data(const Argument& argument, const PackedWeights& weights) {
-  if (weights.data == nullptr && weights.rows * weights.cols != 0) argument.refuse("data", "a null pointer");
 }
 
 void check_writable(const Argument& argument, const TensorView& view) {
@@ -169,17 +166,24 @@ void check_writable(const Argument& argument, const TensorView& view) {
   }
 }
 
-void check_writable(const Argument& argument, const QuantizedView& view) {
-  check_writable(argument.codes(), view.codes);
-  check_writable(argument.scales(), view.scales);
-  check_apart(argument.scales(), view.scales, argument.codes(), view.codes);
-}
-
 void check_apart(const Argument& argument, const TensorView& output, const Argument& other, const TensorView& input) {
   if (count_elements(shape_of(output)) == 0 || count_elements(shape_of(input)) == 0) return;
-  if (overlap(footprint(output), footprint(input))) {
+  // Queries and keys that are cut from one projection differ in a dimension before the last.
+  const auto overlap_with_rows_of = [&](int dims) {
+    return overlap(footprint(output, output.rank - dims), footprint(input, input.rank - dims));
+  };
+  if (overlap_with_rows_of(1) && overlap_with_rows_of(2)) {
     argument.refuse("memory of its own", "memory that overlaps " + std::string(other.name) + std::string(other.part));
   }
+}
+
+bool is_same_memory(const TensorView& a, const TensorView& b) {
+  if (a.data != b.data || size_bytes(a.dtype) != size_bytes(b.dtype)) return false;
+  if (!std::ranges::equal(shape_of(a), shape_of(b))) return false;
+  for (int dim = 0; dim < a.rank; ++dim) {
+    if (a.shape[dim] > 1 && a.strides[dim] != b.strides[dim]) return false;
+  }
+  return true;
 }
 
 Matrix as_matrix(const Argument& argument, const TensorView& view) {
@@ -189,29 +193,6 @@ Matrix as_matrix(const Argument& argument, const TensorView& view) {
   const std::optional<int64_t> row_stride = view.row_stride();
   if (!row_stride) argument.refuse("evenly spaced rows", describe_layout(view));
   return {view.data, view.dtype, rows, view.shape[last], *row_stride, view.shape[last] > 1 ? view.strides[last] : 1};
-}
-
-ScaledMatrix as_matrix(const Argument& argument, const QuantizedView& view) {
-  return {as_matrix(argument.codes(), view.codes), as_matrix(argument.scales(), view.scales), view.format.block_rows};
-}
-
-ScaledMatrix as_matrix(const PackedWeights& weights) {
-  const Packing packing = weights.device.kind == DeviceKind::kCuda ? Packing::kGpuTiles : Packing::kCpuPanels;
-  const int64_t col_blocks = weights.format.col_blocks(weights.cols);
-  auto* scales = static_cast<char*>(weights.data);
-  if (scales != nullptr) scales += packed_scales_offset(packing, weights.rows, weights.cols);
-  return {{weights.data, DType::kE4M3, weights.rows, weights.cols},
-          {scales, DType::kFloat32, weights.format.row_blocks(weights.rows), col_blocks, col_blocks},
-          weights.format.block_rows,
-          packing};
-}
-
-TensorView as_bytes(const PackedWeights& weights) {
-  const ScaledMatrix w = as_matrix(weights);
-  const int64_t scale_bytes = w.scales.rows * w.scales.cols * w.scales.element_bytes();
-  const int64_t bytes =
-      scale_bytes == 0 ? 0 : packed_scales_offset(w.packing, weights.rows, weights.cols) + scale_bytes;
-  return TensorView::contiguous(weights.data, DType::kE4M3, {bytes}, weights.device);
 }
 
 }  // namespace octad::ops

@@ -1,13 +1,13 @@
-// Argument checks, and the step from a caller's views to the operands of the back ends.
+// The checks of plain arguments.
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "formats/operands.h"
-#include "octad/packed_weights.h"
+#include "formats/matrix.h"
 #include "octad/tensor_view.h"
 
 namespace octad::ops {
@@ -31,34 +31,36 @@ using Shape = std::span<const int64_t>;
 
 inline Shape shape_of(const TensorView& view) { return {view.shape.data(), static_cast<size_t>(view.rank)}; }
 std::string describe(Shape shape);
+std::string describe(double number);
+std::string describe_layout(const TensorView& view);
 int64_t count_elements(Shape shape);
 
-void check_format(const Argument& argument, const Format& format);
 void check_shape(const Argument& argument, Shape shape, Shape expected);
+void check_extents(const Argument& argument, Shape shape);
 void check_device(const Argument& argument, Device device, Device expected);
+void check_dtype(const Argument& argument, DType dtype, std::initializer_list<DType> allowed);
+void check_amax_cap(const Argument& argument, float cap, float amax_floor);
 
 // Each of these checks all that can be said of one argument and its device, but for null pointers.
+void check_view(const Argument& argument, const TensorView& view, Device device);
 void check_floats(const Argument& argument, const TensorView& view, Device device);
-void check_quantized(const Argument& argument, const QuantizedView& view, Device device);
-void check_packed(const Argument& argument, const PackedWeights& weights, Device device);
+/// A vector of int32 or int64.
+void check_integers(const Argument& argument, const TensorView& view, Device device);
+/// It has the shape, type and device of `model`.
+void check_like(const Argument& argument, const TensorView& view, const TensorView& model);
 
 void check_has_data(const Argument& argument, const TensorView& view);
-void check_has_data(const Argument& argument, const QuantizedView& view);
-void check_has_data(const Argument& argument, const PackedWeights& weights);
 
 /// Refuses an output of which two elements are one place in memory.
 void check_writable(const Argument& argument, const TensorView& view);
-void check_writable(const Argument& argument, const QuantizedView& view);
 
 /// Refuses an output that overlaps an input. Different columns of one buffer do not overlap.
 void check_apart(const Argument& argument, const TensorView& output, const Argument& other, const TensorView& input);
 
+/// Whether each element of one is the same element of the other.
+bool is_same_memory(const TensorView& a, const TensorView& b);
+
 /// All dimensions but the last as rows. Refuses a view whose rows are not evenly spaced.
 Matrix as_matrix(const Argument& argument, const TensorView& view);
-ScaledMatrix as_matrix(const Argument& argument, const QuantizedView& view);
-ScaledMatrix as_matrix(const PackedWeights& weights);
-
-/// The whole buffer, as one row of bytes.
-TensorView as_bytes(const PackedWeights& weights);
 
 }  // namespace octad::ops

@@ -1,11 +1,13 @@
 #include "octad/matmul.h"
 
 #include <array>
-#include <memory>
+#include <cmath>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "ops/checks.h"
+#include "ops/dispatch.h"
+#include "ops/quantized.h"
+#include "ops/stacks.h"
 #include "reference/reference.h"
 
 namespace octad {
@@ -18,7 +20,8 @@ constexpr Argument kW{"matmul", "w"};
 constexpr Argument kBias{"matmul", "bias"};
 constexpr Argument kOut{"matmul", "out"};
 constexpr Argument kActivations{"matmul", "activations"};
-constexpr Argument kWorkspace{"matmul", "workspace"};
+constexpr Argument kInputScale{"matmul", "input_scale"};
+constexpr Argument kAmaxCap{"matmul", "amax_cap"};
 
 Device device_of(const MatmulArgs& args) {
   const auto* packed = std::get_if<PackedWeights>(&args.w);
@@ -30,68 +33,212 @@ const TensorView& values_of_a(const MatmulArgs& args) {
   return quantized != nullptr ? quantized->codes : std::get<TensorView>(args.a);
 }
 
-ScaledMatrix checked_weights(const MatmulArgs& args, Device device) {
-  if (const auto* packed = std::get_if<PackedWeights>(&args.w)) {
-    check_packed(kW, *packed, device);
-    return as_matrix(*packed);
-  }
-  const auto& w = std::get<QuantizedView>(args.w);
-  check_quantized(kW, w, device);
-  if (w.codes.rank != 2) kW.refuse("shape [N, K]", describe(shape_of(w.codes)));
-  return as_matrix(kW, w);
+void check_element(const Argument& argument, const Format& format, const MatmulArgs& args) {
+  const Format& weights = std::visit([](const auto& w) -> const Format& { return w.format; }, args.w);
+  if (format.element == weights.element) return;
+  argument.refuse("a format of " + std::string(name(weights.element)) + ", as w has", format.str());
 }
 
-ScaledMatrix checked_activations(const MatmulArgs& args, Device device) {
-  if (const auto* floats = std::get_if<TensorView>(&args.a)) {
-    check_floats(kA, *floats, device);
-    if (args.activations && *args.activations != Format{Element::kE4M3, 1, kBlockSize}) {
-      kActivations.refuse("format e4m3:1x128, or none", args.activations->str());
+void check_activation_options(const MatmulArgs& args, Device device) {
+  const bool is_capped = args.amax_cap != INFINITY;
+  if (!args.activations) {
+    if (args.input_scale) kInputScale.refuse("none without a format for the activations", "a tensor");
+    if (is_capped) kAmaxCap.refuse("none without a format for the activations", describe(args.amax_cap));
+    return;
+  }
+  const Format& format = *args.activations;
+  if (std::holds_alternative<QuantizedView>(args.a))
+    kActivations.refuse("none, since a is quantized already", format.str());
+  check_format(kActivations, format);
+  check_element(kActivations, format, args);
+  check_amax_cap(kAmaxCap, args.amax_cap, kSmallestAmax);
+  if (!args.input_scale) return;
+  if (format.block_rows != Format::kAll) kActivations.refuse("the block tensor beside input_scale", format.str());
+  if (is_capped) kAmaxCap.refuse("none beside input_scale", describe(args.amax_cap));
+  check_dtype(kInputScale, args.input_scale->dtype, {DType::kFloat32});
+  check_view(kInputScale, *args.input_scale, device);
+  if (count_elements(shape_of(*args.input_scale)) != 1) {
+    kInputScale.refuse("one element", "shape " + describe(shape_of(*args.input_scale)));
+  }
+}
+
+ActivationFormat activation_format(const Format& format, const MatmulArgs& args) {
+  return {{.code_dtype = code_dtype(format),
+           .scale_dtype = format.scale == ScaleType::kE8M0 ? DType::kUInt8 : DType::kFloat32,
+           .amax_cap = args.amax_cap},
+          block_extent(format.block_rows),
+          block_extent(format.block_cols),
+          args.input_scale.has_value(),
+          args.input_scale ? static_cast<const float*>(args.input_scale->data) : nullptr};
+}
+
+// The matrices of a batch as one. Its scales stay a stack if they are not evenly spaced.
+struct Joined {
+  ScaledMatrix matrix;
+  QuantizedStack stack;
+};
+
+Joined joined(const Argument& argument, const QuantizedView& view) {
+  const Matrix codes = as_matrix(argument.codes(), view.codes);
+  const Stacks stacks(shape_of(view.codes), {&view.codes, &view.scales}, can_join_rows(view));
+  if (stacks.count() > 1) argument.scales().refuse("evenly spaced matrices", describe_layout(view.scales));
+  const QuantizedStack stack = stacks.quantized(view, 0);
+  int block_rows = stack.block_rows;
+  if (stack.codes.batches > 1 && stack.codes.rows > 0 && stack.codes.rows % block_rows != 0) {
+    if (stack.scales.rows != 1) {
+      argument.refuse("whole blocks of rows in each matrix of a batch",
+                      view.format.str() + " of " + describe(shape_of(view.codes)));
     }
-    return {as_matrix(kA, *floats), {}};
+    block_rows = static_cast<int>(stack.codes.rows);
   }
-  const auto& a = std::get<QuantizedView>(args.a);
-  check_quantized(kA, a, device);
-  if (args.activations) kActivations.refuse("none, since a is quantized already", args.activations->str());
-  const ScaledMatrix matrix = as_matrix(kA, a);
-  if (matrix.scales.rows != a.format.row_blocks(matrix.values.rows)) {
-    kA.refuse("whole blocks of rows in each matrix of a batch", a.format.str() + " of " + describe(shape_of(a.codes)));
-  }
-  return matrix;
+  const ScaleGrid& grid = stack.scales;
+  const Matrix scales{grid.data, grid.dtype,      grid.rows * stack.codes.batches,
+                      grid.cols, grid.row_stride, grid.col_stride};
+  return {{codes, scales, block_rows, stack.block_cols}, stack};
 }
 
-Product checked_product(const MatmulArgs& args) {
-  const Device device = device_of(args);
-  Product product;
-  product.w = checked_weights(args, device);
-  product.a = checked_activations(args, device);
-  product.quantize_a = args.activations.has_value();
-  const int64_t n = product.w.values.rows;
-
-  TensorView expected = values_of_a(args);
-  if (product.a.values.cols != product.k()) {
-    kA.refuse("shape [..., " + std::to_string(product.k()) + "] to match w " + describe(std::array{n, product.k()}),
-              describe(shape_of(expected)));
+// A checked product, and the steps that bring its operands to the form that the back ends take: float32 scales in one
+// strided matrix, and on a CPU int8 activations. Their results lie at the start of the workspace.
+class Call {
+ public:
+  explicit Call(const MatmulArgs& args) : device_(device_of(args)) {
+    read_weights(args);
+    read_activations(args);
+    const int64_t n = product_.w.values.rows;
+    TensorView expected = values_of_a(args);
+    if (product_.a.values.cols != product_.k()) {
+      kA.refuse("shape [..., " + std::to_string(product_.k()) + "] to match w " + describe(std::array{n, product_.k()}),
+                describe(shape_of(expected)));
+    }
+    if (args.bias) {
+      check_floats(kBias, *args.bias, device_);
+      check_shape(kBias, shape_of(*args.bias), std::array{n});
+      product_.bias = as_matrix(kBias, *args.bias);
+    }
+    expected.shape[expected.rank - 1] = n;
+    check_floats(kOut, args.out, device_);
+    check_shape(kOut, shape_of(args.out), shape_of(expected));
+    product_.out = as_matrix(kOut, args.out);
   }
-  if (args.bias) {
-    check_floats(kBias, *args.bias, device);
-    check_shape(kBias, shape_of(*args.bias), std::array{n});
-    product.bias = as_matrix(kBias, *args.bias);
-  }
-  expected.shape[expected.rank - 1] = n;
-  check_floats(kOut, args.out, device);
-  check_shape(kOut, shape_of(args.out), shape_of(expected));
-  product.out = as_matrix(kOut, args.out);
-  return product;
-}
 
-void check_input(const TensorView& out, const Argument& argument, const TensorView& input) {
+  [[nodiscard]] bool is_empty() const { return product_.m() == 0 || product_.n() == 0; }
+
+  [[nodiscard]] size_t workspace_bytes(const Context& context) const {
+    if (is_empty()) return 0;
+    Context rest = context;
+    rest.workspace = nullptr;
+    const Product product = prepare(rest, false);
+    return reinterpret_cast<uintptr_t>(rest.workspace) +
+           dispatch(
+               device_, [&](int gpu) { return cuda::matmul_workspace_bytes(gpu, product, context); },
+               [&](cpu::Isa isa) { return cpu::matmul_workspace_bytes(isa, product, context); },
+               [] { return size_t{0}; });
+  }
+
+  void run(const Context& context) const {
+    Context rest = with_aligned_workspace(kOut.operation, context, workspace_bytes(context));
+    const Product product = prepare(rest, true);
+    dispatch(
+        device_, [&](int gpu) { cuda::matmul(gpu, product, rest); },
+        [&](cpu::Isa isa) { cpu::matmul(isa, product, rest); }, [&] { reference::matmul(product); });
+  }
+
+  [[nodiscard]] std::string explain(const Context& context) const {
+    Context rest = context;
+    rest.workspace = nullptr;
+    const Product product = prepare(rest, false);
+    return dispatch(
+               device_, [&](int gpu) { return cuda::explain_matmul(gpu, product, context); },
+               [&](cpu::Isa isa) { return cpu::explain_matmul(isa, product, context); },
+               [] { return std::string("scalar reference: no vector instruction set is selected"); }) +
+           (quantizes_first() ? "; activations quantized first" : "");
+  }
+
+ private:
+  void read_weights(const MatmulArgs& args) {
+    if (const auto* packed = std::get_if<PackedWeights>(&args.w)) {
+      check_packed(kW, *packed, device_);
+      product_.w = as_matrix(*packed);
+      return;
+    }
+    const auto& w = std::get<QuantizedView>(args.w);
+    check_quantized(kW, w, device_);
+    if (w.codes.rank != 2) kW.refuse("shape [N, K]", describe(shape_of(w.codes)));
+    read_quantized(joined(kW, w), product_.w, stored_w_);
+  }
+
+  void read_activations(const MatmulArgs& args) {
+    if (const auto* floats = std::get_if<TensorView>(&args.a)) {
+      check_floats(kA, *floats, device_);
+      product_.a.values = as_matrix(kA, *floats);
+    } else {
+      const auto& a = std::get<QuantizedView>(args.a);
+      check_quantized(kA, a, device_);
+      check_element(kA, a.format, args);
+      read_quantized(joined(kA, a), product_.a, stored_a_);
+    }
+    check_activation_options(args, device_);
+    product_.quantize_a = args.activations.has_value();
+    if (args.activations) product_.activations = activation_format(*args.activations, args);
+  }
+
+  static void read_quantized(const Joined& from, ScaledMatrix& matrix, std::optional<QuantizedStack>& stored) {
+    matrix = from.matrix;
+    const ScaleGrid& scales = from.stack.scales;
+    if (scales.layout != ScaleLayout::kStrided || scales.dtype != DType::kFloat32 || from.stack.codes.batches > 1) {
+      stored = from.stack;
+    }
+  }
+
+  [[nodiscard]] bool quantizes_first() const {
+    return device_.kind == DeviceKind::kCpu && product_.quantize_a && product_.w.values.dtype == DType::kInt8 &&
+           product_.k() > 0;
+  }
+
+  // A contiguous matrix from the start of the workspace, which moves on. A null workspace so counts the bytes.
+  static Matrix take(Context& rest, DType dtype, int64_t rows, int64_t cols) {
+    const Matrix matrix{rest.workspace, dtype, rows, cols, cols};
+    const int64_t bytes = round_up(rows * cols * size_bytes(dtype), kWorkspaceAlignmentBytes);
+    rest.workspace = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rest.workspace) + bytes);
+    return matrix;
+  }
+
+  void widen_scales(const QuantizedStack& stored, ScaledMatrix& matrix, Context& rest, bool runs) const {
+    matrix.scales = take(rest, DType::kFloat32, matrix.scales.rows, matrix.scales.cols);
+    ScaleGrid to = ScaleGrid::of(matrix.scales);
+    to.rows = stored.scales.rows;
+    to.batch_stride = to.rows * to.cols;
+    if (runs) copy_scales(device_, stored, to, rest);
+  }
+
+  Product prepare(Context& rest, bool runs) const {
+    Product product = product_;
+    if (stored_a_) widen_scales(*stored_a_, product.a, rest, runs);
+    if (stored_w_) widen_scales(*stored_w_, product.w, rest, runs);
+    if (!quantizes_first()) return product;
+    const ActivationFormat& format = product.activations;
+    product.a = {
+        take(rest, DType::kInt8, product.m(), product.k()),
+        take(rest, DType::kFloat32, ceil_div(product.m(), format.block_rows), ceil_div(product.k(), format.block_cols)),
+        format.block_rows, format.block_cols};
+    product.quantize_a = false;
+    const Quantization quantization = format.of(product_.a.values, product.a);
+    if (runs) ops::run(device_, quantization, rest);
+    take(rest, DType::kUInt8, 1, static_cast<int64_t>(ops::workspace_bytes(device_, quantization)));
+    return product;
+  }
+
+  Device device_;
+  Product product_;
+  // Operands whose scales are in another form.
+  std::optional<QuantizedStack> stored_a_;
+  std::optional<QuantizedStack> stored_w_;
+};
+
+template <class Input>
+void check_input(const TensorView& out, const Argument& argument, const Input& input) {
   check_has_data(argument, input);
   check_apart(kOut, out, argument, input);
-}
-
-void check_input(const TensorView& out, const Argument& argument, const QuantizedView& input) {
-  check_input(out, argument.codes(), input.codes);
-  check_input(out, argument.scales(), input.scales);
 }
 
 void check_input(const TensorView& out, const Argument& argument, const PackedWeights& input) {
@@ -104,54 +251,24 @@ void check_memory(const MatmulArgs& args) {
   std::visit([&](const auto& a) { check_input(args.out, kA, a); }, args.a);
   std::visit([&](const auto& w) { check_input(args.out, kW, w); }, args.w);
   if (args.bias) check_input(args.out, kBias, *args.bias);
-}
-
-bool is_empty(const Product& product) { return product.m() == 0 || product.n() == 0; }
-
-size_t aligned_workspace_bytes(Device device, const Product& product, const Context& context) {
-  if (is_empty(product)) return 0;
-  if (device.kind == DeviceKind::kCuda) return cuda::matmul_workspace_bytes(device.index, product, context);
-  const cpu::Isa isa = cpu::selected_isa();
-  return isa == cpu::Isa::kScalar ? 0 : cpu::matmul_workspace_bytes(isa, product, context);
-}
-
-size_t with_room_to_align(size_t bytes) { return bytes == 0 ? 0 : bytes + kWorkspaceAlignmentBytes - 1; }
-
-Context with_aligned_workspace(Context context, size_t bytes) {
-  if (bytes == 0) return context;
-  const size_t available = context.workspace == nullptr ? 0 : context.workspace_bytes;
-  if (available < with_room_to_align(bytes)) {
-    kWorkspace.refuse(std::to_string(with_room_to_align(bytes)) + " bytes", std::to_string(available));
-  }
-  std::align(kWorkspaceAlignmentBytes, bytes, context.workspace, context.workspace_bytes);
-  return context;
+  if (args.input_scale) check_input(args.out, kInputScale, *args.input_scale);
 }
 
 }  // namespace
 
 size_t matmul_workspace_bytes(const MatmulArgs& args, const Context& context) {
-  return with_room_to_align(aligned_workspace_bytes(device_of(args), checked_product(args), context));
+  return with_room_to_align(Call(args).workspace_bytes(context));
 }
 
 void matmul(const MatmulArgs& args, const Context& context) {
-  const Product product = checked_product(args);
+  const Call call(args);
   check_memory(args);
-  if (is_empty(product)) return;
-  const Device device = device_of(args);
-  const Context aligned = with_aligned_workspace(context, aligned_workspace_bytes(device, product, context));
-  if (device.kind == DeviceKind::kCuda) return cuda::matmul(device.index, product, aligned);
-  const cpu::Isa isa = cpu::selected_isa();
-  return isa == cpu::Isa::kScalar ? reference::matmul(product) : cpu::matmul(isa, product, aligned);
+  if (!call.is_empty()) call.run(context);
 }
 
 std::string explain_matmul(const MatmulArgs& args, const Context& context) {
-  const Product product = checked_product(args);
-  if (is_empty(product)) return "none: the result is empty";
-  const Device device = device_of(args);
-  if (device.kind == DeviceKind::kCuda) return cuda::explain_matmul(device.index, product, context);
-  const cpu::Isa isa = cpu::selected_isa();
-  if (isa == cpu::Isa::kScalar) return "scalar reference: no vector instruction set is selected";
-  return cpu::explain_matmul(isa, product, context);
+  const Call call(args);
+  return call.is_empty() ? "none: the result is empty" : call.explain(context);
 }
 
 }  // namespace octad

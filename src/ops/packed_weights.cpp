@@ -4,8 +4,9 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
-#include "formats/packed_layout.h"
-#include "ops/checks.h"
+#include "ops/dispatch.h"
+#include "ops/quantized.h"
+#include "ops/stacks.h"
 
 namespace octad {
 namespace {
@@ -20,8 +21,11 @@ void check_same_weights(const Argument& plain_argument, const QuantizedView& pla
   check_shape(plain_argument, shape_of(plain.codes), std::array{packed.rows, packed.cols});
   check_has_data(plain_argument, plain);
   check_has_data(packed_argument, packed);
-  check_apart(plain_argument.codes(), plain.codes, packed_argument, as_bytes(packed));
-  check_apart(plain_argument.scales(), plain.scales, packed_argument, as_bytes(packed));
+  check_apart(plain_argument, plain, packed_argument, as_bytes(packed));
+}
+
+QuantizedStack as_stack(const QuantizedView& view) {
+  return Stacks(shape_of(view.codes), {}, false).quantized(view, 0);
 }
 
 }  // namespace
@@ -36,18 +40,25 @@ size_t packed_bytes(const PackedWeights& weights) {
 void pack_weights(const QuantizedView& w, const PackedWeights& out, const Context& context) {
   constexpr Argument kW{"pack_weights", "w"};
   check_same_weights(kW, w, {"pack_weights", "out"}, out);
+  const QuantizedStack from = as_stack(w);
+  const ScaledMatrix packed = as_matrix(out);
+  copy_scales(out.device, from, ScaleGrid::of(packed.scales), context);
   if (out.rows * out.cols == 0) return;
-  if (out.device.kind == DeviceKind::kCpu) return cpu::pack_weights(as_matrix(kW, w), as_matrix(out));
-  cuda::pack_weights(out.device.index, as_matrix(kW, w), as_matrix(out), context);
+  if (out.device.kind == DeviceKind::kCpu) return cpu::pack_codes(from.codes, packed);
+  cuda::pack_codes(out.device.index, from.codes, packed, context);
 }
 
 void unpack_weights(const PackedWeights& w, const QuantizedView& out, const Context& context) {
   constexpr Argument kOut{"unpack_weights", "out"};
   check_same_weights(kOut, out, {"unpack_weights", "w"}, w);
   check_writable(kOut, out);
+  if (w.format.scale == ScaleType::kFloat) check_dtype(kOut.scales(), out.scales.dtype, {DType::kFloat32});
+  const QuantizedStack to = as_stack(out);
+  const ScaledMatrix packed = as_matrix(w);
+  copy_scales(w.device, packed.stack(), to.scales, context);
   if (w.rows * w.cols == 0) return;
-  if (w.device.kind == DeviceKind::kCpu) return cpu::unpack_weights(as_matrix(w), as_matrix(kOut, out));
-  cuda::unpack_weights(w.device.index, as_matrix(w), as_matrix(kOut, out), context);
+  if (w.device.kind == DeviceKind::kCpu) return cpu::unpack_codes(packed, to.codes);
+  cuda::unpack_codes(w.device.index, packed, to.codes, context);
 }
 
 }  // namespace octad

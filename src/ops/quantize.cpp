@@ -1,81 +1,189 @@
 #include "octad/quantize.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
+#include <string>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "ops/checks.h"
-#include "reference/reference.h"
+#include "ops/dispatch.h"
+#include "ops/norm.h"
+#include "ops/quantized.h"
 
 namespace octad {
 namespace {
 
 using namespace ops;
 
-TensorView select_outermost(const TensorView& view, int64_t index) {
-  TensorView part{static_cast<char*>(view.data) + index * view.strides[0] * size_bytes(view.dtype), view.dtype,
-                  view.device, view.rank - 1};
-  std::copy_n(view.shape.begin() + 1, part.rank, part.shape.begin());
-  std::copy_n(view.strides.begin() + 1, part.rank, part.strides.begin());
-  return part;
+// Given scales with the extents of the grid, by strides of 0 where they have only one.
+TensorView broadcast(const Argument& argument, const TensorView& given, Shape grid) {
+  TensorView view{given.data, given.dtype, given.device, static_cast<int>(grid.size())};
+  std::ranges::copy(grid, view.shape.begin());
+  for (int dim = given.rank - 1, to = view.rank - 1; dim >= 0; --dim, --to) {
+    if (given.shape[dim] == 1) continue;
+    if (to < 0 || given.shape[dim] != grid[to]) {
+      argument.refuse("a shape that broadcasts to " + describe(grid), describe(shape_of(given)));
+    }
+    view.strides[to] = given.strides[dim];
+  }
+  return view;
 }
 
-// Calls `run` on as few matrices as cover both tensors: one, unless strides or partial blocks break the run of rows.
-template <class Run>
-void for_each_matrix(const Argument& argument, const TensorView& floats, const QuantizedView& q, const Run& run) {
-  const Shape shape = shape_of(floats);
-  if (count_elements(shape) == 0) return;
-  const bool is_one_matrix =
-      floats.rank <= 2 ||
-      (floats.row_stride() && q.codes.row_stride() && q.scales.row_stride() &&
-       shape[floats.rank - 2] % q.format.block_rows == 0 && count_elements(shape.first(floats.rank - 1)) <= kMaxExtent);
-  if (is_one_matrix) return run(as_matrix(argument, floats), as_matrix(argument, q));
-  for (int64_t i = 0; i < shape[0]; ++i) {
-    for_each_matrix(argument, select_outermost(floats, i),
-                    {select_outermost(q.codes, i), select_outermost(q.scales, i), q.format}, run);
+// One call of `quantize`, checked but for its memory.
+class Request {
+ public:
+  Request(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options)
+      : x_(x),
+        out_(out),
+        options_(options),
+        norm_(std::get_if<RmsNorm>(&options.producer)),
+        is_silu_(std::holds_alternative<SiluMul>(options.producer)),
+        operation_(is_silu_           ? "silu_mul_quantize"
+                   : norm_ != nullptr ? "rms_norm_quantize"
+                                      : "quantize"),
+        first_(x) {
+    check_format(argument("format"), out.format);
+    check_floats(argument("x"), x, x.device);
+    if (is_silu_) split_gate_and_up();
+    if (norm_ != nullptr) {
+      check_norm(operation_, x, *norm_);
+      second_ = norm_->residual;
+    }
+    check_quantized(argument("out"), out, x.device);
+    check_shape(argument("out").codes(), shape_of(out.codes), shape_of(first_));
+    check_rule();
+    if (options.scale || options.scale_floor) read_given_scales();
+    if (options.row_counts) check_row_counts(*options.row_counts);
   }
-}
+
+  void check_memory() const {
+    const Argument out = argument("out");
+    check_has_data(out, out_);
+    check_writable(out, out_);
+    check_input(argument("x"), x_);
+    if (norm_ != nullptr) {
+      check_norm_memory(operation_, x_, *norm_);
+      check_apart(out.codes(), out_.codes, *norm_);
+      check_apart(out.scales(), out_.scales, *norm_);
+    }
+    if (options_.row_counts) check_input(argument("row_counts"), *options_.row_counts);
+    if (given_ && !is_same_memory(*given_, out_.scales)) check_input(given_argument(), *given_);
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const {
+    size_t bytes = 0;
+    for_each([&](const Quantization& each) { bytes = std::max(bytes, ops::workspace_bytes(x_.device, each)); });
+    return bytes;
+  }
+
+  void run(const Context& context) const {
+    const Context aligned = with_aligned_workspace(operation_, context, workspace_bytes());
+    for_each([&](const Quantization& each) { ops::run(x_.device, each, aligned); });
+  }
+
+ private:
+  [[nodiscard]] Argument argument(std::string_view name) const { return {operation_, name}; }
+  [[nodiscard]] Argument given_argument() const { return argument(options_.scale ? "scale" : "scale_floor"); }
+
+  void check_input(const Argument& input, const TensorView& view) const {
+    check_has_data(input, view);
+    check_apart(argument("out"), out_, input, view);
+    if (norm_ != nullptr && norm_->residual) check_apart(argument("residual"), *norm_->residual, input, view);
+  }
+
+  void split_gate_and_up() {
+    const int last = x_.rank - 1;
+    if (x_.shape[last] % 2 != 0) argument("x").refuse("an even last extent", "shape " + describe(shape_of(x_)));
+    first_.shape[last] /= 2;
+    second_ = first_;
+    if (x_.data == nullptr) return;
+    second_->data = static_cast<char*>(x_.data) + first_.shape[last] * x_.strides[last] * size_bytes(x_.dtype);
+  }
+
+  void check_rule() const {
+    const float floor = options_.amax_floor;
+    const float cap = options_.amax_cap;
+    if (!std::isfinite(floor) || floor < 0) {
+      argument("amax_floor").refuse("a finite number that is not negative", describe(floor));
+    }
+    check_amax_cap(argument("amax_cap"), cap, floor);
+    if (options_.truncates && out_.format.element != Element::kInt8) {
+      argument("truncates").refuse("a format of integers", out_.format.str());
+    }
+    if (!options_.scale) return;
+    const char* expected = "none beside a static scale";
+    if (options_.scale_floor) argument("scale_floor").refuse(expected, "a tensor");
+    if (std::isfinite(cap)) argument("amax_cap").refuse(expected, describe(cap));
+    if (floor != kSmallestAmax) argument("amax_floor").refuse(expected, describe(floor));
+  }
+
+  void read_given_scales() {
+    const TensorView& given = options_.scale ? *options_.scale : *options_.scale_floor;
+    check_dtype(given_argument(), given.dtype, {DType::kFloat32});
+    check_view(given_argument(), given, x_.device);
+    std::vector<int64_t> grid = scales_shape(shape_of(out_.codes), out_.format);
+    if (shares_scales(out_)) std::ranges::fill(grid, 1);
+    given_ = broadcast(given_argument(), given, grid);
+  }
+
+  void check_row_counts(const TensorView& counts) const {
+    check_integers(argument("row_counts"), counts, x_.device);
+    if (x_.rank != 2 && x_.rank != 3) {
+      argument("x").refuse("2 or 3 dimensions beside row_counts", "shape " + describe(shape_of(x_)));
+    }
+    check_shape(argument("row_counts"), shape_of(counts), std::array{x_.rank == 3 ? x_.shape[0] : 1});
+  }
+
+  [[nodiscard]] QuantizeRule rule() const {
+    return {out_.codes.dtype,    out_.format.scale == ScaleType::kE8M0 ? DType::kUInt8 : out_.scales.dtype,
+            options_.truncates,  options_.skips_non_finite,
+            options_.amax_floor, options_.amax_cap};
+  }
+
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    if (count_elements(shape_of(out_.scales)) == 0) return;
+    const Stacks stacks(
+        shape_of(first_),
+        {&first_, second_ ? &*second_ : nullptr, &out_.codes, &out_.scales, given_ ? &*given_ : nullptr},
+        !options_.row_counts && can_join_rows(out_));
+    if (stacks.count() > 1 && shares_scales(out_)) {
+      argument("x").refuse("evenly spaced matrices under one scale", describe_layout(x_));
+    }
+    for (int64_t i = 0; i < stacks.count(); ++i) {
+      Quantization each{{stacks.floats(first_, i)}, stacks.quantized(out_, i), rule()};
+      if (norm_ != nullptr) each.source = norm_source(stacks, i, x_, *norm_);
+      if (is_silu_ && second_) each.source = {each.source.x, Producer::kSiluMul, stacks.floats(*second_, i)};
+      if (given_) {
+        each.given = options_.scale ? Given::kScale : Given::kScaleFloor;
+        each.given_scales = stacks.quantized({out_.codes, *given_, out_.format}, i).scales;
+      }
+      if (options_.row_counts) each.row_counts = as_integers(*options_.row_counts);
+      visit(each);
+    }
+  }
+
+  const TensorView& x_;
+  const QuantizedView& out_;
+  const QuantizeOptions& options_;
+  const RmsNorm* norm_;
+  bool is_silu_;
+  std::string_view operation_;
+  // `x` or its gate; the up values or the residual.
+  TensorView first_;
+  std::optional<TensorView> second_;
+  std::optional<TensorView> given_;
+};
 
 }  // namespace
 
-void quantize(const TensorView& x, const QuantizedView& out, const Context& context) {
-  constexpr Argument kX{"quantize", "x"};
-  constexpr Argument kOut{"quantize", "out"};
-  check_format({"quantize", "format"}, out.format);
-  check_floats(kX, x, x.device);
-  check_quantized(kOut, out, x.device);
-  check_shape(kOut.codes(), shape_of(out.codes), shape_of(x));
-  check_has_data(kX, x);
-  check_has_data(kOut, out);
-  check_writable(kOut, out);
-  check_apart(kOut.codes(), out.codes, kX, x);
-  check_apart(kOut.scales(), out.scales, kX, x);
-
-  for_each_matrix(kX, x, out, [&](const Matrix& floats, const ScaledMatrix& q) {
-    if (x.device.kind == DeviceKind::kCuda) return cuda::quantize(x.device.index, floats, q, context);
-    const cpu::Isa isa = cpu::selected_isa();
-    return isa == cpu::Isa::kScalar ? reference::quantize(floats, q) : cpu::quantize(isa, floats, q);
-  });
+size_t quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options) {
+  return with_room_to_align(Request(x, out, options).workspace_bytes());
 }
 
-void dequantize(const QuantizedView& q, const TensorView& out, const Context& context) {
-  constexpr Argument kQ{"dequantize", "q"};
-  constexpr Argument kOut{"dequantize", "out"};
-  const Device device = q.codes.device;
-  check_quantized(kQ, q, device);
-  check_floats(kOut, out, device);
-  check_shape(kOut, shape_of(out), shape_of(q.codes));
-  check_has_data(kQ, q);
-  check_has_data(kOut, out);
-  check_writable(kOut, out);
-  check_apart(kOut, out, kQ.codes(), q.codes);
-  check_apart(kOut, out, kQ.scales(), q.scales);
-
-  for_each_matrix(kQ, out, q, [&](const Matrix& floats, const ScaledMatrix& codes) {
-    if (device.kind == DeviceKind::kCuda) return cuda::dequantize(device.index, codes, floats, context);
-    const cpu::Isa isa = cpu::selected_isa();
-    return isa == cpu::Isa::kScalar ? reference::dequantize(codes, floats) : cpu::dequantize(isa, codes, floats);
-  });
+void quantize(const TensorView& x, const QuantizedView& out, const Context& context, const QuantizeOptions& options) {
+  const Request request(x, out, options);
+  request.check_memory();
+  request.run(context);
 }
 
 }  // namespace octad

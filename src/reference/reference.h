@@ -5,10 +5,16 @@
 
 namespace octad::reference {
 
-void quantize(const Matrix& x, const ScaledMatrix& out);
-void dequantize(const ScaledMatrix& q, const Matrix& out);
+void quantize(const Quantization& quantization);
+/// Rows that have no scales become NaN.
+void dequantize(const QuantizedStack& q, const Stack& out);
+void convert(const Conversion& conversion);
 
-/// Leaves a float `a` unquantized, as every CPU kernel does.
+/// `out` may be `source.x`.
+void rms_norm(const Source& source, const Stack& out);
+void rotary(const Rotation& rotation);
+
+/// Leaves a float `a` unquantized.
 void matmul(const Product& product);
 
 }  // namespace octad::reference

@@ -30,7 +30,7 @@ constexpr Shape kShapes[] = {{0, 256}, {3, 0},     {1, 1},     {2, 7},    {3, 17
 
 Quantized quantize_and_compare(const Tensor& x, int block_rows, Layout layout = Layout::kContiguous) {
   const Quantized expected(block_rows, x.rows, x.cols);
-  reference::quantize(x, expected.matrix());
+  reference::quantize({{{x}}, expected.matrix().stack()});
   Quantized got(block_rows, x.rows, x.cols, layout);
   quantize(x.view(), got.view());
   SCOPED_TRACE(testing::Message() << x.rows << "x" << x.cols << " " << name(x.dtype) << " to " << got.format.str()
@@ -43,7 +43,7 @@ Quantized quantize_and_compare(const Tensor& x, int block_rows, Layout layout = 
 
 void dequantize_and_compare(const Quantized& q, DType dtype, Layout layout = Layout::kContiguous) {
   const Tensor expected(dtype, q.codes.rows, q.codes.cols);
-  reference::dequantize(q.matrix(), expected);
+  reference::dequantize(q.matrix().stack(), {expected});
   const Tensor got(dtype, expected.rows, expected.cols, layout);
   dequantize(q.view(), got.view());
   SCOPED_TRACE(testing::Message() << got.rows << "x" << got.cols << " " << q.format.str() << " to " << name(dtype)
@@ -143,7 +143,7 @@ TEST_P(Quantize, EachMatrixOfABatchHasBlocksOfItsOwn) {
            {TensorView::contiguous(got.codes.data, DType::kE4M3, {2, 130, 140}),
             TensorView::contiguous(scales.data, DType::kFloat32, {2, 2, 2}), Format::parse("e4m3:128x128")});
   const Quantized second(kBlockSize, 130, 140);
-  reference::quantize({x.at<uint16_t>(130, 0), x.dtype, 130, 140, 140}, second.matrix());
+  reference::quantize({{{{x.at<uint16_t>(130, 0), x.dtype, 130, 140, 140}}}, second.matrix().stack()});
   EXPECT_EQ(memcmp(got.codes.at<uint8_t>(130, 0), second.codes.data, second.codes.buffer.size()), 0);
   EXPECT_EQ(memcmp(scales.at<float>(2, 0), second.scales.data, second.scales.buffer.size()), 0);
 }

@@ -126,7 +126,7 @@ TEST_P(EveryPlan, IsRightAndWithoutASplitGivesTheSameBits) {
   Random random;
   Quantized a = random.quantized(1, c.m, c.k, c.layout);
   const Tensor floats = c.input == DType::kE4M3 ? a.codes : random.floats(c.input, c.m, c.k, c.layout);
-  if (c.input != DType::kE4M3) reference::quantize(floats, a.matrix());
+  if (c.input != DType::kE4M3) reference::quantize({{{floats}}, a.matrix().stack()});
   const Quantized w = random.quantized(kBlockSize, c.n, c.k);
   const Mirror values(floats), scales(a.scales), codes(w.codes), weight_scales(w.scales);
   const Mirror bias(random.floats(DType::kBFloat16, 1, c.n));

@@ -1,0 +1,104 @@
+// The operands of the memory-bound operations, as the back ends get them. None is empty, unless it says so.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/block_scale.h"
+#include "formats/scale_grid.h"
+
+namespace octad {
+
+struct QuantizedStack {
+  Stack codes;
+  /// With a `batch_stride` of 0, all matrices share their scales; blocks then span whole matrices.
+  ScaleGrid scales;
+  /// At least 1; `kWholeExtent` spans the dimension.
+  int block_rows = 1;
+  int block_cols = kBlockSize;
+
+  [[nodiscard]] OCTAD_INLINE bool shares_scales() const { return codes.batches != 1 && scales.batch_stride == 0; }
+};
+
+enum class Producer : uint8_t { kNone, kSiluMul, kRmsNorm };
+
+/// Floats, as they lie or computed on the way and rounded to the type of `x`.
+struct Source {
+  /// The gate, for `kSiluMul`.
+  Stack x;
+  Producer producer = Producer::kNone;
+  /// Of the shape and type of `x`: the up values, or a norm's residual, which is updated. Null if there is none.
+  Stack second{};
+  /// A norm's, `[1, cols]`.
+  Matrix weight{};
+  float eps = 0;
+};
+
+enum class Given : uint8_t { kNothing, kScale, kScaleFloor };
+
+/// The codes may be empty where blocks span the empty dimension. Such blocks count as zeros. So do blocks of
+/// several rows that are all dead, which may also be left unwritten.
+struct Quantization {
+  Source source;
+  QuantizedStack out;
+  QuantizeRule rule{};
+  /// What `given_scales` are. They are strided float32, and a floor may be `out.scales` itself.
+  Given given = Given::kNothing;
+  ScaleGrid given_scales{};
+  Integers row_counts{};
+
+  /// Later rows are neither read nor written, nor are those that `out.scales` does not have.
+  [[nodiscard]] OCTAD_INLINE int64_t live_rows(int64_t batch) const {
+    return row_counts.data == nullptr ? out.codes.rows : row_counts.clamped(batch, out.codes.rows);
+  }
+
+  /// The scale of a block, by its place in the grid. A static one does not look at `amax_bits`.
+  [[nodiscard]] OCTAD_INLINE float scale(uint32_t amax_bits, int64_t batch, int64_t row, int64_t col) const {
+    const ScaleGrid& grid = given_scales;
+    const float value = given == Given::kNothing
+                            ? 0
+                            : static_cast<const float*>(
+                                  grid.data)[batch * grid.batch_stride + row * grid.row_stride + col * grid.col_stride];
+    return given == Given::kScale ? rule.as_stored(value) : rule.dynamic_scale(amax_bits, value);
+  }
+};
+
+/// The blocks of `to` divide those of `from`. Codes are copied, unless they are the same memory and type; e4m3 ones
+/// may become e4m3fnuz, which doubles their scales. The codes may be empty.
+struct Conversion {
+  QuantizedStack from;
+  QuantizedStack to;
+
+  [[nodiscard]] OCTAD_INLINE bool recodes() const { return from.codes.dtype != to.codes.dtype; }
+  [[nodiscard]] OCTAD_INLINE bool writes_codes() const {
+    return (recodes() || from.codes.data != to.codes.data) && to.codes.batches * to.codes.rows * to.codes.cols != 0;
+  }
+
+  /// Writes one scale of `to`. A row that `from` has no scales for gets NaN.
+  OCTAD_INLINE void copy_scale(int64_t batch, int64_t row, int64_t col) const {
+    if (!to.scales.has_row(row)) return;
+    const int64_t from_row = from.block_rows == to.block_rows ? row : row * to.block_rows / from.block_rows;
+    const int64_t from_col = from.block_cols == to.block_cols ? col : col * to.block_cols / from.block_cols;
+    const float scale =
+        from.scales.has_row(from_row) ? from.scales.load(batch, from_row, from_col) : float_from_bits(kFloatNanBits);
+    to.scales.store(batch, row, col, recodes() ? 2 * scale : scale);
+  }
+};
+
+/// A rotary embedding. In `query` and `key`, a batch is a token, a row a head, and the columns are those that turn.
+struct Rotation {
+  Stack query;
+  /// Has no rows if there is none.
+  Stack key;
+  Matrix table;
+  Integers positions;
+  Integers offsets;
+  bool pairs_neighbours = false;
+
+  /// A token's row of the table, or -1 if there is no such row.
+  [[nodiscard]] OCTAD_INLINE int64_t table_row(int64_t token) const {
+    const uint64_t row = static_cast<uint64_t>(positions[token]) + (offsets.data == nullptr ? 0 : offsets[token]);
+    return row < static_cast<uint64_t>(table.rows) ? static_cast<int64_t>(row) : -1;
+  }
+};
+
+}  // namespace octad

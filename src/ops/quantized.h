@@ -1,0 +1,48 @@
+// The checks of quantized arguments, and their step to the operands of the back ends.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "formats/operands.h"
+#include "octad/packed_weights.h"
+#include "ops/checks.h"
+
+namespace octad::ops {
+
+std::string_view name(ScaleLayout layout);
+
+/// Refuses a format that has no kernels.
+void check_format(const Argument& argument, const Format& format);
+/// Refuses a layout that such scales cannot have.
+void check_layout(const Argument& argument, const Format& format, ScaleLayout layout, Shape codes);
+
+/// For a format that has kernels.
+DType code_dtype(const Format& format);
+
+/// The shape of the tensor that holds the scales of such codes.
+std::vector<int64_t> scales_shape(Shape codes, const Format& format, ScaleLayout layout = ScaleLayout::kStrided);
+
+// Each of these checks all that can be said of one argument and its device, but for null pointers.
+void check_quantized(const Argument& argument, const QuantizedView& view, Device device);
+void check_packed(const Argument& argument, const PackedWeights& weights, Device device);
+
+void check_has_data(const Argument& argument, const QuantizedView& view);
+void check_has_data(const Argument& argument, const PackedWeights& weights);
+void check_writable(const Argument& argument, const QuantizedView& view);
+void check_apart(const Argument& argument, const TensorView& output, const Argument& other, const QuantizedView& input);
+void check_apart(const Argument& argument, const QuantizedView& output, const Argument& other, const TensorView& input);
+
+/// `kWholeExtent` for `Format::kAll`.
+int block_extent(int32_t extent);
+
+/// One scale serves several matrices.
+bool shares_scales(const QuantizedView& view);
+
+/// Its scales are float32 and row-major, whatever the format.
+ScaledMatrix as_matrix(const PackedWeights& weights);
+
+/// The whole buffer, as one row of bytes.
+TensorView as_bytes(const PackedWeights& weights);
+
+}  // namespace octad::ops

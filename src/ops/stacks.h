@@ -1,0 +1,40 @@
+// Tensors of any rank as the stacks of matrices that the back ends take.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "formats/row_operands.h"
+#include "ops/checks.h"
+
+namespace octad::ops {
+
+/// Cuts tensors with the same leading dimensions (all but the last two of `shape`) into as few stacks as their strides
+/// allow: one, unless the matrices of some tensor are not evenly spaced.
+class Stacks {
+ public:
+  /// Null tensors are skipped. With `joins_rows`, the matrices become one if all rows are evenly spaced.
+  Stacks(Shape shape, std::initializer_list<const TensorView*> tensors, bool joins_rows);
+
+  [[nodiscard]] int64_t count() const { return count_; }
+
+  /// These take the tensors that the constructor saw. Those of scales may have leading extents of 1.
+  [[nodiscard]] Stack floats(const TensorView& view, int64_t index) const;
+  [[nodiscard]] QuantizedStack quantized(const QuantizedView& view, int64_t index) const;
+
+ private:
+  // The dimensions from `first_` up to `end_` are a stack's batches, and those before them count the stacks.
+  int first_ = 0;
+  int end_;
+  bool joins_rows_;
+  Shape shape_;
+  int64_t count_ = 1;
+};
+
+/// Whether the rows of a quantized tensor's matrices may be taken as those of one.
+bool can_join_rows(const QuantizedView& view);
+
+/// A vector of int32 or int64.
+Integers as_integers(const TensorView& view);
+
+}  // namespace octad::ops
