@@ -130,7 +130,7 @@ class Bench {
     const ScaledMatrix q{arena.matrix(DType::kE4M3, x.rows, x.cols),
                          arena.matrix(DType::kFloat32, ceil_div(x.rows, block_rows), ceil_div(x.cols, kBlockSize)),
                          block_rows};
-    launch_quantize(x, q, {}, queue_);
+    launch_quantize({{{x}}, q.stack()}, nullptr, {}, queue_);
     return q;
   }
 

@@ -44,7 +44,7 @@ Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, c
   ScaledMatrix staged_head = staged.a;
   head.rows = staged_head.values.rows = staged_head.scales.rows = rows;
   const int cleared = rows < values.rows ? static_cast<int>(counter_count(values)) : 0;
-  launch_quantize(head, staged_head, {staged.counters, cleared}, queue);
+  launch_quantize({{{head}}, staged_head.stack()}, nullptr, {staged.counters, cleared}, queue);
   return staged;
 }
 

@@ -17,7 +17,8 @@ struct Counters {
 /// Lets the quantizer run under the products' division of L1 and shared memory, which an SM can change only when idle.
 void prepare_quantizer_for_products();
 
-void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue);
+/// `workspace` has `quantize_workspace_bytes`.
+void launch_quantize(const Quantization& quantization, void* workspace, const Counters& counters, const Queue& queue);
 void launch_dequantize(const ScaledMatrix& q, const Matrix& out, const Queue& queue);
 
 /// From one order or stride to another.

@@ -128,7 +128,13 @@ void prepare_quantizer_for_products() {
   }
 }
 
-void launch_quantize(const Matrix& x, const ScaledMatrix& out, const Counters& counters, const Queue& queue) {
+void launch_quantize(const Quantization& quantization, void* /*workspace*/, const Counters& counters,
+                     const Queue& queue) {
+  const Matrix& x = quantization.source.x;
+  const ScaleGrid& grid = quantization.out.scales;
+  const ScaledMatrix out{quantization.out.codes,
+                         {grid.data, grid.dtype, grid.rows, grid.cols, grid.row_stride, grid.col_stride},
+                         quantization.out.block_rows};
   switch (x.dtype) {
     case DType::kFloat32: return launch_for<DType::kFloat32>(x, out, counters, queue);
     case DType::kFloat16: return launch_for<DType::kFloat16>(x, out, counters, queue);
