@@ -10,13 +10,15 @@ target_sources(octad PRIVATE
   src/cpu/quantize.cpp
   src/cpu/views.cpp)
 
-# Only these two files get instruction-set flags, so the library loads on any x86-64 processor.
+# Only these files get instruction-set flags, so the library loads on any x86-64 processor.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(OCTAD_AVX2_FLAGS -mavx2 -mfma -mf16c)
   set(OCTAD_AVX512_FLAGS ${OCTAD_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  target_sources(octad PRIVATE src/cpu/avx2/kernels.cpp src/cpu/avx512/kernels.cpp)
-  set_source_files_properties(src/cpu/avx2/kernels.cpp PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX2_FLAGS}")
-  set_source_files_properties(src/cpu/avx512/kernels.cpp PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX512_FLAGS}")
+  set(avx2_sources src/cpu/avx2/kernels.cpp src/cpu/avx2/row_kernels.cpp)
+  set(avx512_sources src/cpu/avx512/kernels.cpp src/cpu/avx512/row_kernels.cpp)
+  target_sources(octad PRIVATE ${avx2_sources} ${avx512_sources})
+  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX2_FLAGS}")
+  set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX512_FLAGS}")
 endif()
 
 # GCC's runtime has the same name as the copy that torch ships, so a process with both loads only one.

@@ -53,10 +53,10 @@ void Activations::convert_token(const Kernels& kernels, const ScaledMatrix& a, i
     float staging[kBlockSize];
     const Matrix from = with_contiguous_rows(window(a.values, row, index * kBlockSize, 1, kBlockSize), staging);
     float* to = values_ + offset(index, token);
-    kernels.convert(from.data, from.dtype, to, DType::kFloat32, from.cols,
-                    a.is_quantized() ? *a.scale_at(row, index) : 1.0f);
+    kernels.rows->convert(from.data, from.dtype, to, DType::kFloat32, from.cols,
+                          a.is_quantized() ? *a.scale_at(row, index) : 1.0f);
     std::fill(to + from.cols, to + kBlockSize, 0.0f);
-    kernels.raise_amax(to, DType::kFloat32, kBlockSize, &amax_bits);
+    kernels.rows->raise_amax(to, DType::kFloat32, kBlockSize, &amax_bits);
   }
 
   const int exponent = static_cast<int>(amax_bits >> 23) - 127;
@@ -64,8 +64,8 @@ void Activations::convert_token(const Kernels& kernels, const ScaledMatrix& a, i
   factors_[token] = power_of_two(excess);
   for (int64_t index = 0; index < blocks_; ++index) {
     float* values = values_ + offset(index, token);
-    kernels.convert(values, DType::kFloat32, values, DType::kFloat32, kBlockSize,
-                    power_of_two(kDecoderExponent - excess));
+    kernels.rows->convert(values, DType::kFloat32, values, DType::kFloat32, kBlockSize,
+                          power_of_two(kDecoderExponent - excess));
     if (order_ == ColumnOrder::kEvenThenOdd) put_even_columns_first(values);
   }
 }

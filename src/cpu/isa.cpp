@@ -12,7 +12,7 @@
 namespace octad::cpu {
 namespace {
 
-constexpr std::array kBestFirst{Isa::kAvx512, Isa::kAvx2, Isa::kScalar};
+constexpr std::array kBestFirst{Isa::kAmx, Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kScalar};
 
 bool is_built(Isa isa) { return isa == Isa::kScalar || kernels_of(isa) != nullptr; }
 bool is_usable(Isa isa) { return is_built(isa) && processor_runs(isa); }
@@ -36,6 +36,8 @@ std::string_view name(Isa isa) {
   switch (isa) {
     case Isa::kAvx2: return "avx2";
     case Isa::kAvx512: return "avx512";
+    case Isa::kAmx: return "amx";
+    case Isa::kNeon: return "neon";
     default: return "scalar";
   }
 }
@@ -47,6 +49,8 @@ const Kernels* kernels_of([[maybe_unused]] Isa isa) {
 #endif
   return nullptr;
 }
+
+const RowKernels& row_kernels_of(Isa isa) { return *kernels_of(isa)->rows; }
 
 Isa selected_isa() {
   const char* request = std::getenv("OCTAD_CPU_ISA");

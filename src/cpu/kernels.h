@@ -1,9 +1,10 @@
-// The micro-kernels of one instruction set, as the drivers see them. A micro-kernel works on a small piece of
+// One instruction set's micro-kernels for products, as the drivers see them. A micro-kernel works on a small piece of
 // contiguous memory; it never allocates, schedules or keeps state.
 #pragma once
 
 #include <cstdint>
 
+#include "cpu/row_kernels.h"
 #include "formats/block_scale.h"
 #include "formats/cpu_panels.h"
 #include "octad/tensor_view.h"
@@ -12,8 +13,6 @@ namespace octad::cpu {
 
 using cpu_panels::kPanelRows;
 using cpu_panels::RowMask;
-
-constexpr int kCacheLineBytes = 64;
 
 /// Codes in one block of a panel.
 constexpr int kPanelBlockCodes = kPanelRows * kBlockSize;
@@ -76,16 +75,11 @@ struct DotTile {
   int64_t prefetch_offset_bytes;
 };
 
-/// Those that take a `DType` take any count, and touch no memory past it.
 struct Kernels {
-  /// `to = from * factor`. `from` may hold codes.
-  void (*convert)(const void* from, DType from_dtype, void* to, DType to_dtype, int64_t count, float factor);
+  const RowKernels* rows;
+
   /// `to = sums * factor + addends`, rounded once. Reads whole panels of both.
   void (*finish)(const float* sums, float factor, const float* addends, void* to, DType to_dtype, int count);
-  /// Raises each block's entry in `amax_bits` to the largest float32 magnitude in that block.
-  void (*raise_amax)(const void* x, DType dtype, int64_t count, uint32_t* amax_bits);
-  /// The codes of `x` times each block's entry in `inverse_scales`.
-  void (*encode)(const void* x, DType dtype, int64_t count, const float* inverse_scales, uint8_t* codes);
 
   /// Puts `kPanelRows` rows of `cols` codes in panel order. Says whether one of them is NaN.
   bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);

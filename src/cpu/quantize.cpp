@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "cpu/backend.h"
-#include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/row_kernels.h"
 #include "cpu/views.h"
 #include "reference/reference.h"
 
@@ -44,7 +44,8 @@ void for_each_patch(const Matrix& floats, const ScaledMatrix& q, int block_rows,
 }
 
 // Rows `first` to `end` share their scales.
-void quantize_block_row(const Kernels& kernels, const Matrix& x, const ScaledMatrix& out, int64_t first, int64_t end) {
+void quantize_block_row(const RowKernels& kernels, const Matrix& x, const ScaledMatrix& out, int64_t first,
+                        int64_t end) {
   uint32_t amax_bits[kRowPatchBlocks] = {};
   for (int64_t row = first; row < end; ++row) kernels.raise_amax(address(x, row, 0), x.dtype, x.cols, amax_bits);
   float inverse_scales[kRowPatchBlocks];
@@ -61,7 +62,7 @@ void quantize_block_row(const Kernels& kernels, const Matrix& x, const ScaledMat
 }  // namespace
 
 void quantize_matrix(Isa isa, const Matrix& x, const ScaledMatrix& out) {
-  const Kernels& kernels = *kernels_of(isa);
+  const RowKernels& kernels = row_kernels_of(isa);
   for_each_patch(x, out, out.block_rows, [&](const Matrix& floats, const ScaledMatrix& q, Staging& staging) {
     const Matrix from = with_contiguous_rows(floats, staging.floats);
     const ScaledMatrix to{contiguous_stand_in(q.values, staging.codes), q.scales, q.block_rows};
@@ -73,7 +74,7 @@ void quantize_matrix(Isa isa, const Matrix& x, const ScaledMatrix& out) {
 }
 
 void dequantize_matrix(Isa isa, const ScaledMatrix& q, const Matrix& out) {
-  const Kernels& kernels = *kernels_of(isa);
+  const RowKernels& kernels = row_kernels_of(isa);
   // With nothing to find in a block first, rows are read from end to end.
   for_each_patch(out, q, 1, [&](const Matrix& floats, const ScaledMatrix& part, Staging& staging) {
     const Matrix from = with_contiguous_rows(part.values, staging.codes);

@@ -15,6 +15,6 @@ struct Tiling {
 
 }  // namespace
 
-constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(x86::interleave<Vector>);
+constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>);
 
 }  // namespace octad::cpu::avx2

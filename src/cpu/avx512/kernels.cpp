@@ -1,9 +1,3 @@
-// GCC 12 warns about the operands that its own AVX-512 intrinsics leave undefined on purpose.
-#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ == 12
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
 #include "cpu/avx512/vector.h"
 #include "cpu/kernels/table.h"
 #include "cpu/x86/interleave.h"
@@ -22,6 +16,6 @@ struct Tiling {
 
 }  // namespace
 
-constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(x86::interleave<Vector>);
+constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>);
 
 }  // namespace octad::cpu::avx512

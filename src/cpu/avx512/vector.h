@@ -1,6 +1,12 @@
 // The vector type of AVX-512 F, BW, DQ and VL: 32 registers of 16 floats. The AVX2 one documents the members.
 #pragma once
 
+// GCC 12 warns about the operands that its own AVX-512 intrinsics leave undefined on purpose.
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ == 12
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #include <immintrin.h>
 
 #include <cstdint>

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "cpu/kernels.h"
+#include "cpu/row_kernels.h"
 #include "formats/portable.h"
 
 /// Before a loop of a few rounds whose index must become a constant, so that arrays of vectors stay in registers.

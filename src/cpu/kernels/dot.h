@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/kernels.h"
 #include "cpu/kernels/decoders.h"
 
 namespace octad::cpu::kernels {

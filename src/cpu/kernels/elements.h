@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "cpu/kernels/common.h"
 #include "formats/minifloat.h"
@@ -60,6 +61,13 @@ OCTAD_INLINE void store_elements(void* base, int64_t index, typename V::Floats v
     const auto rounded = bits + 0x7fff + ((bits >> 16) & 1);
     V::store_uint16(to, (is_number ? rounded : splat<V>(kFloatMagnitudeMask)) >> 16);
   }
+}
+
+template <class V, DType kDType>
+OCTAD_INLINE void store_first(void* base, int64_t index, int64_t count, typename V::Floats values) {
+  float whole[V::kLanes];
+  store_elements<V, kDType>(whole, 0, values);
+  memcpy(static_cast<char*>(base) + index * kElementBytes<kDType>, whole, count * kElementBytes<kDType>);
 }
 
 /// Calls `body.operator()<dtype>()` for one of the three float types.

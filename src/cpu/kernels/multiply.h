@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "cpu/kernels.h"
 #include "cpu/kernels/decoders.h"
 
 namespace octad::cpu::kernels {

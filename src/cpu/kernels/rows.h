@@ -1,4 +1,4 @@
-// Micro-kernels over one contiguous run of elements; `Kernels` says what each computes. A last, partial vector or
+// Micro-kernels over one contiguous run of elements; `RowKernels` says what each computes. A last, partial vector or
 // block goes through a copy that is padded with zeros.
 #pragma once
 
@@ -6,15 +6,9 @@
 #include <cstring>
 
 #include "cpu/kernels/elements.h"
+#include "formats/block_scale.h"
 
 namespace octad::cpu::kernels {
-
-template <class V, DType kDType>
-OCTAD_INLINE void store_first(void* base, int64_t index, int64_t count, typename V::Floats values) {
-  float whole[V::kLanes];
-  store_elements<V, kDType>(whole, 0, values);
-  memcpy(static_cast<char*>(base) + index * kElementBytes<kDType>, whole, count * kElementBytes<kDType>);
-}
 
 template <class V, DType kFrom, DType kTo>
 void convert_run(const void* from, void* to, int64_t count, float factor) {
@@ -33,16 +27,6 @@ void convert(const void* from, DType from_dtype, void* to, DType to_dtype, int64
   with_float_dtype(to_dtype, [&]<DType kTo>() {
     if (from_dtype == DType::kE4M3) return convert_run<V, DType::kE4M3, kTo>(from, to, count, factor);
     with_float_dtype(from_dtype, [&]<DType kFrom>() { convert_run<V, kFrom, kTo>(from, to, count, factor); });
-  });
-}
-
-template <class V>
-void finish(const float* sums, float factor, const float* addends, void* to, DType to_dtype, int count) {
-  const auto result = [=](int i) { return V::fma(V::load(sums + i), V::broadcast(factor), V::load(addends + i)); };
-  with_float_dtype(to_dtype, [=]<DType kTo>() {
-    int i = 0;
-    for (; i + V::kLanes <= count; i += V::kLanes) store_elements<V, kTo>(to, i, result(i));
-    if (i < count) store_first<V, kTo>(to, i, count - i, result(i));
   });
 }
 

@@ -1,12 +1,12 @@
-// Instantiates every micro-kernel for one vector type.
+// Instantiates every micro-kernel of the products for one vector type.
 #pragma once
 
 #include <iterator>
 #include <utility>
 
 #include "cpu/kernels/dot.h"
+#include "cpu/kernels/finish.h"
 #include "cpu/kernels/multiply.h"
-#include "cpu/kernels/rows.h"
 
 namespace octad::cpu::kernels {
 
@@ -20,15 +20,13 @@ consteval TileKernel tile_kernel() {
 /// `Tiling` has the panels of the streaming kernel for 1, 2, ... tokens, the shape of the largest blocked one, and
 /// the most tokens of a dot kernel.
 template <class V, class Tiling>
-consteval Kernels make_table(decltype(Kernels::interleave) interleave) {
+consteval Kernels make_table(const RowKernels* rows, decltype(Kernels::interleave) interleave) {
   constexpr int kPanels = Tiling::kBlockedPanels;
   constexpr int kStreamingTokens = std::size(Tiling::kStreamingPanels);
   static_assert(kPanels <= kMaxDecodedPanels && Tiling::kDotTokens <= kMaxDotTokens);
   Kernels table{};
-  table.convert = convert<V>;
+  table.rows = rows;
   table.finish = finish<V>;
-  table.raise_amax = raise_amax<V>;
-  table.encode = encode<V>;
   table.interleave = interleave;
   table.streaming_tokens = kStreamingTokens;
   table.blocked_tokens = Tiling::kBlockedTokens;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "cpu/kernels.h"
 #include "cpu/kernels/common.h"
 
 namespace octad::cpu::x86 {

@@ -2,7 +2,7 @@
 # then give that copy to a processor without those instructions.
 execute_process(COMMAND ${NM} --demangle --defined-only --extern-only --print-file-name ${LIBRARY}
   OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL ":kernels\\.cpp\\.o:[^\n]*" symbols "${listing}")
+string(REGEX MATCHALL ":(row_)?kernels\\.cpp\\.o:[^\n]*" symbols "${listing}")
 if(NOT symbols)
   message(FATAL_ERROR "${LIBRARY} has no symbols from a kernels.cpp")
 endif()
