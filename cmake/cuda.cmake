@@ -46,6 +46,7 @@ target_sources(octad PRIVATE
   src/cuda/device.cpp
   src/cuda/quantize/backend.cpp
   src/cuda/runtime.cpp
+  src/cuda/sm80/matmul.cpp
   src/cuda/sm90/matmul.cpp
   src/cuda/staging.cpp
   src/cuda/tensor_map.cpp)

@@ -1,0 +1,22 @@
+// Products through mma.sync, for every GPU from sm_80 on. These take any product, and leave a float `a` unquantized.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "cuda/device_properties.h"
+#include "cuda/runtime.h"
+#include "formats/operands.h"
+#include "octad/context.h"
+
+namespace octad::cuda::sm80 {
+
+size_t workspace_bytes(const Product& product, const DeviceProperties& device, bool batch_invariant);
+
+/// Runs on the current device.
+void matmul(const Product& product, const DeviceProperties& device, const Context& context, const Queue& queue);
+
+/// Names the kernel and its plan, and says why.
+std::string explain(const Product& product, const DeviceProperties& device, bool batch_invariant);
+
+}  // namespace octad::cuda::sm80
