@@ -19,6 +19,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(octad PRIVATE ${avx2_sources} ${avx512_sources})
   set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX2_FLAGS}")
   set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX512_FLAGS}")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  target_sources(octad PRIVATE src/cpu/neon/kernels.cpp src/cpu/neon/row_kernels.cpp)
 endif()
 
 # GCC's runtime has the same name as the copy that torch ships, so a process with both loads only one.

@@ -46,6 +46,8 @@ const Kernels* kernels_of([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
   if (isa == Isa::kAvx2) return &avx2::kKernels;
   if (isa == Isa::kAvx512) return &avx512::kKernels;
+#elif defined(__aarch64__)
+  if (isa == Isa::kNeon) return &neon::kKernels;
 #endif
   return nullptr;
 }

@@ -149,7 +149,7 @@ class Worker {
     float addends[kSumsStride] = {};
     if (pass_.product.has_bias()) {
       const Matrix bias = with_contiguous_rows(window(pass_.product.bias, 0, first_col, 1, out.cols), staging);
-      kernels_.convert(bias.data, bias.dtype, addends, DType::kFloat32, bias.cols, 1.0f);
+      kernels_.rows->convert(bias.data, bias.dtype, addends, DType::kFloat32, bias.cols, 1.0f);
     }
     for (int panel = 0; panel < panels_; ++panel) {
       for (int row = 0; nan_rows_[panel] >> row != 0; ++row) {

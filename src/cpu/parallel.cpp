@@ -19,26 +19,39 @@ constexpr double kLeastCyclesPerThread = 12'000;
 // A thread that has less than this part of its share left no longer splits it.
 constexpr int64_t kMostRangesPerThread = 32;
 
+// The control bits of the floating-point unit.
+#ifdef __x86_64__
+constexpr uint64_t kDefaultMode = _MM_MASK_MASK;
+uint64_t float_mode() { return _mm_getcsr() & ~_MM_EXCEPT_MASK; }
+void set_float_mode(uint64_t mode) { _mm_setcsr((_mm_getcsr() & _MM_EXCEPT_MASK) | mode); }
+#elif defined(__aarch64__)
+constexpr uint64_t kDefaultMode = 0;
+uint64_t float_mode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+constexpr uint64_t kDefaultMode = 0;
+uint64_t float_mode() { return kDefaultMode; }
+void set_float_mode(uint64_t /*mode*/) {}
+#endif
+
 // `torch.set_flush_denormal` changes the mode of the calling thread only, and not that of OpenMP's workers.
 class DefaultFloatMode {
-#ifdef __x86_64__
  public:
   DefaultFloatMode() {
-    if (differs()) _mm_setcsr(kDefault);
+    if (saved_ != kDefaultMode) set_float_mode(kDefaultMode);
   }
   ~DefaultFloatMode() {
-    if (differs()) _mm_setcsr(saved_);
+    if (saved_ != kDefaultMode) set_float_mode(saved_);
   }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
  private:
-  static constexpr unsigned kDefault = _MM_MASK_MASK;
-
-  [[nodiscard]] bool differs() const { return (saved_ & ~_MM_EXCEPT_MASK) != kDefault; }
-
-  unsigned saved_ = _mm_getcsr();
-#endif
+  uint64_t saved_ = float_mode();
 };
 
 int thread_limit() {
@@ -57,7 +70,7 @@ int threads_for(double cycles) {
 
 void run_ranges(int64_t count, int threads, RangeFunction function, const void* closure) {
   if (threads <= 1 || count <= 1) {
-    [[maybe_unused]] const DefaultFloatMode mode;
+    const DefaultFloatMode mode;
     return function(closure, 0, count);
   }
 
@@ -71,7 +84,7 @@ void run_ranges(int64_t count, int threads, RangeFunction function, const void* 
 #pragma omp parallel default(none) shared(count, threads, function, closure, next, joined) firstprivate(shortest)
 #endif
   if (joined.fetch_add(1, std::memory_order_relaxed) < threads) {
-    [[maybe_unused]] const DefaultFloatMode mode;
+    const DefaultFloatMode mode;
     for (int64_t begin = next.load(std::memory_order_relaxed); begin < count;) {
       const int64_t end = std::min(begin + std::max((count - begin) / 2 / threads, shortest), count);
       if (!next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;

@@ -12,6 +12,8 @@ bool processor_runs(Isa isa) {
     return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   }
+#elif defined(__aarch64__)
+  if (isa == Isa::kNeon) return true;
 #endif
   return isa == Isa::kScalar;
 }

@@ -25,5 +25,8 @@ extern const RowKernels kRowKernels;
 namespace avx512 {
 extern const RowKernels kRowKernels;
 }
+namespace neon {
+extern const RowKernels kRowKernels;
+}
 
 }  // namespace octad::cpu

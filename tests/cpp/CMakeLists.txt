@@ -1,4 +1,12 @@
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  set(OCTAD_GTEST_SOURCES /usr/src/googletest/googletest CACHE PATH "GoogleTest's sources, for a cross-build")
+  add_library(gtest_main STATIC ${OCTAD_GTEST_SOURCES}/src/gtest-all.cc ${OCTAD_GTEST_SOURCES}/src/gtest_main.cc)
+  add_library(GTest::gtest_main ALIAS gtest_main)
+  target_include_directories(gtest_main SYSTEM PUBLIC ${OCTAD_GTEST_SOURCES}/include PRIVATE ${OCTAD_GTEST_SOURCES})
+  target_compile_options(gtest_main PRIVATE -O0 -w)
+else()
+  find_package(GTest REQUIRED)
+endif()
 include(GoogleTest)
 
 # Tests that run on every instruction set, with what all tests need.
@@ -14,6 +22,18 @@ target_include_directories(octad_kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/src $
 target_link_libraries(octad_kernel_tests PUBLIC octad GTest::gtest_main $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 # Assertions expand to much code, which takes longer to optimize fully than to run.
 target_compile_options(octad_kernel_tests PUBLIC $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:Release>>:-O1>)
+
+# Starting a program in an emulator is slow, so one runs many tests. The scalar ones would show nothing new.
+if(CMAKE_CROSSCOMPILING)
+  add_executable(octad_emulated_tests cpu/isa_test.cpp cpu/parallel_test.cpp)
+  target_link_libraries(octad_emulated_tests PRIVATE octad_kernel_tests)
+  foreach(shard RANGE 3)
+    add_test(NAME Emulated.Shard${shard} COMMAND octad_emulated_tests --gtest_filter=-*/scalar)
+    set_tests_properties(Emulated.Shard${shard}
+      PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard};OMP_WAIT_POLICY=passive")
+  endforeach()
+  return()
+endif()
 
 add_executable(octad_tests
   cpu/isa_test.cpp

@@ -16,7 +16,10 @@ std::string family_with(const char* request) {
 }
 
 TEST(Isa, IsTheBestOneWhenUnsetOrEmpty) {
-  const char* best = cpu::processor_runs(Isa::kAvx512) ? "avx512" : cpu::processor_runs(Isa::kAvx2) ? "avx2" : "scalar";
+  std::string_view best;
+  for (const Isa isa : kIsas) {
+    if (cpu::processor_runs(isa)) best = cpu::name(isa);
+  }
   EXPECT_EQ(family_with(nullptr), best);
   EXPECT_EQ(family_with(""), best);
 }
@@ -28,7 +31,7 @@ TEST(Isa, IsReadAtEachCallInAnyLetterCase) {
 }
 
 TEST(Isa, UnknownOrUnbuiltIsRefusedByName) {
-  for (const std::string request : {"sse9", "avx", "avx2 ", "amx", "neon"}) {
+  for (const std::string request : {"sse9", "avx", "avx2 ", "amx", cpu::processor_runs(Isa::kNeon) ? "avx2" : "neon"}) {
     EXPECT_TRUE(refuses([&] { family_with(request.c_str()); }, "OCTAD_CPU_ISA", "scalar", "'" + request + "'"));
   }
 }

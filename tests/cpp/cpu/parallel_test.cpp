@@ -58,7 +58,7 @@ TEST(Parallel, StaysOnItsThreadInsideAParallelRegion) {
 }
 #endif
 
-#ifdef __x86_64__
+#if defined(__x86_64__) || defined(__aarch64__)
 TEST(Parallel, KeepsSubnormalsAndGivesTheCallersModeBack) {
   const auto keeps_subnormals = [] {
     const volatile float tiny = 1e-40f;

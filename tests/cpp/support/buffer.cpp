@@ -28,7 +28,7 @@ void GuardedBuffer::map(size_t bytes, size_t alignment, Touches touches) {
   if (start == MAP_FAILED) throw std::bad_alloc();
   mapping_ = {start, [total](void* mapped) { munmap(mapped, total); }};
   data_ = static_cast<uint8_t*>(start) + page;
-  if (mprotect(data_, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  if (usable != 0 && mprotect(data_, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
   if (touches == Touches::kEndGuard) data_ += (usable - bytes) / alignment * alignment;
   size_ = bytes;
 }

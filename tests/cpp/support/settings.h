@@ -53,17 +53,31 @@ class ScopedThreads {
 #endif
 };
 
-#ifdef __x86_64__
+#if defined(__x86_64__) || defined(__aarch64__)
 /// Makes this thread treat subnormal floats as zero, as `torch.set_flush_denormal` does.
 class ScopedFlushToZero {
  public:
-  ScopedFlushToZero() { _mm_setcsr(old_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
-  ~ScopedFlushToZero() { _mm_setcsr(old_); }
+  ScopedFlushToZero() { set_mode(old_ | kFlush); }
+  ~ScopedFlushToZero() { set_mode(old_); }
   ScopedFlushToZero(const ScopedFlushToZero&) = delete;
   ScopedFlushToZero& operator=(const ScopedFlushToZero&) = delete;
 
  private:
-  unsigned old_ = _mm_getcsr();
+#ifdef __x86_64__
+  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
+  static uint64_t mode() { return _mm_getcsr(); }
+  static void set_mode(uint64_t bits) { _mm_setcsr(bits); }
+#else
+  static constexpr uint64_t kFlush = 1 << 24;
+  static uint64_t mode() {
+    uint64_t bits = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_mode(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#endif
+
+  uint64_t old_ = mode();
 };
 #endif
 
@@ -84,8 +98,14 @@ class EveryIsa : public testing::TestWithParam<cpu::Isa> {
   ScopedIsa isa_{isa_name().c_str()};
 };
 
+/// Those of this architecture, the best last.
+#ifdef __x86_64__
+constexpr cpu::Isa kIsas[] = {cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512};
+#else
+constexpr cpu::Isa kIsas[] = {cpu::Isa::kScalar, cpu::Isa::kNeon};
+#endif
+
 /// `Suite` is another name for `EveryIsa`.
-#define OCTAD_TEST_EVERY_ISA(Suite) \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512), name_of_isa)
+#define OCTAD_TEST_EVERY_ISA(Suite) INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(kIsas), name_of_isa)
 
 }  // namespace octad::test
