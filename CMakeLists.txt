@@ -34,6 +34,7 @@ add_library(octad STATIC
   src/ops/quantized.cpp
   src/ops/rotary.cpp
   src/ops/stacks.cpp
+  src/ops/workspace.cpp
   src/reference/matmul.cpp
   src/reference/rows.cpp)
 add_library(octad::octad ALIAS octad)

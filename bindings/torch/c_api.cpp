@@ -40,11 +40,11 @@ Reply answer(const Question& question) {
 
 Device device_at(int64_t gpu) { return gpu < 0 ? Device{} : Device{DeviceKind::kCuda, static_cast<int>(gpu)}; }
 
-// Handle, spelling, element, bits, block rows and block columns, with spaces between.
+// Handle, spelling, element, bits, block rows, block columns and whether scales are E8M0, with spaces between.
 std::string describe(const Format& format) {
   return std::to_string(handle_of(format)) + " " + format.str() + " " + std::string(name(format.element)) + " " +
          std::to_string(format.bits()) + " " + std::to_string(format.block_rows) + " " +
-         std::to_string(format.block_cols);
+         std::to_string(format.block_cols) + (format.scale == ScaleType::kE8M0 ? " 1" : " 0");
 }
 
 }  // namespace
@@ -57,9 +57,21 @@ OCTAD_EXPORT Reply octad_describe_format(int64_t format) {
   return answer([&] { return describe(format_of(format)); });
 }
 
-OCTAD_EXPORT Reply octad_check_format(const char* operation, int64_t format) {
+/// `layout` is a `ScaleLayout`.
+OCTAD_EXPORT Reply octad_check_format(const char* operation, int64_t format, int64_t layout, int64_t rank) {
   return answer([&] {
     ops::check_format({operation, "format"}, format_of(format));
+    ops::check_layout({operation, "scale_layout"}, format_of(format), static_cast<ScaleLayout>(layout), rank);
+    return "";
+  });
+}
+
+OCTAD_EXPORT Reply octad_check_scheme(const char* operation, int64_t weights, int64_t activations,
+                                      int64_t has_input_scale, double amax_cap) {
+  return answer([&] {
+    ops::check_format({operation, "weights"}, format_of(weights));
+    ops::check_activations(operation, format_of(weights), optional_format_of(activations), has_input_scale != 0,
+                           static_cast<float>(amax_cap));
     return "";
   });
 }
@@ -70,14 +82,21 @@ OCTAD_EXPORT Reply octad_packed_bytes(int64_t gpu, int64_t rows, int64_t cols, i
 
 /// `dtype` is a `DType`: that of the input, the output and the bias.
 OCTAD_EXPORT Reply octad_explain_linear(int64_t gpu, int64_t tokens, int64_t rows, int64_t cols, int64_t format,
-                                        int64_t activations, int64_t dtype, int64_t has_bias, int64_t batch_invariant) {
+                                        int64_t activations, int64_t dtype, int64_t has_bias, int64_t has_input_scale,
+                                        double amax_cap, int64_t batch_invariant) {
   return answer([&] {
+    if (tokens < 0 || tokens > ops::kMaxExtent) {
+      ops::Argument{"explain", "tokens"}.refuse("an integer from 0 to " + std::to_string(ops::kMaxExtent),
+                                                std::to_string(tokens));
+    }
     const Device device = device_at(gpu);
     const auto type = static_cast<DType>(dtype);
     MatmulArgs args{.a = TensorView::contiguous(nullptr, type, {tokens, cols}, device),
                     .w = PackedWeights{nullptr, device, rows, cols, format_of(format)},
                     .out = TensorView::contiguous(nullptr, type, {tokens, rows}, device),
-                    .activations = optional_format_of(activations)};
+                    .activations = optional_format_of(activations),
+                    .amax_cap = static_cast<float>(amax_cap)};
+    if (has_input_scale != 0) args.input_scale = TensorView::contiguous(nullptr, DType::kFloat32, {1}, device);
     if (has_bias != 0) args.bias = TensorView::contiguous(nullptr, type, {rows}, device);
     return explain_matmul(args, {.batch_invariant = batch_invariant != 0});
   });

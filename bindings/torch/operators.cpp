@@ -1,173 +1,333 @@
-// The operators `torch.ops.octad.*`. Each allocates its own results and workspace, so that a layer costs one dispatch.
-// python/octad/_ops.py has their fake implementations.
+// The operators `torch.ops.octad.*`. Each allocates its own workspace, and the most used ones their results, so that a
+// layer costs one dispatch. python/octad/_ops.py has their fake implementations.
 #include <torch/csrc/stable/library.h>
 
 #include <array>
+#include <cmath>
 #include <optional>
 #include <string>
 #include <tuple>
-#include <vector>
 
+#include "boxing.h"
 #include "format_handle.h"
 #include "octad/octad.h"
+#include "ops/quantized.h"
 #include "stream.h"
 #include "tensors.h"
 
 namespace octad::binding {
 namespace {
 
-using OptionalTensor = std::optional<Tensor>;
+using OptionalNumber = std::optional<double>;
 
-Context context_on(Device device) { return {.stream = current_stream(device)}; }
-
-PackedWeights packed_view(const Argument& argument, const Tensor& buffer, int64_t rows, int64_t cols, int64_t format) {
-  const PackedWeights weights{buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)};
-  const auto bytes = static_cast<int64_t>(packed_bytes(weights));
-  if (buffer.scalar_type() != ScalarType::Byte || !buffer.is_contiguous() || buffer.numel() != bytes) {
-    argument.refuse("a contiguous uint8 buffer of " + std::to_string(bytes) + " bytes",
-                    ops::describe(shape_of(buffer)) + " of " + torch::headeronly::toString(buffer.scalar_type()));
-  }
-  return weights;
+Context context_on(Device device, bool batch_invariant = false) {
+  return {.stream = current_stream(device), .batch_invariant = batch_invariant};
 }
 
-struct QuantizedOperand {
-  Operand codes;
-  Operand scales;
-  Format format;
+/// All of a quantized tensor but its codes and scales. `layout` is a `ScaleLayout`.
+struct Encoding {
+  using Arguments = Run<int64_t, int64_t, OptionalTensor, OptionalTensor>;
 
-  [[nodiscard]] QuantizedView view() const { return {codes.view, scales.view, format}; }
+  int64_t format;
+  int64_t layout;
+  OptionalTensor offsets;
+  OptionalTensor row_counts;
+
+  static std::string schema(const std::string& name) {
+    return "int " + name + "_format, int " + name + "_layout, Tensor? " + name + "_offsets, Tensor? " + name +
+           "_row_counts";
+  }
+
+  [[nodiscard]] QuantizedView of(const Argument& argument, const TensorView& codes, const TensorView& scales) const {
+    return {codes,
+            scales,
+            format_of(format),
+            static_cast<ScaleLayout>(layout),
+            view_of(argument.offsets(), offsets),
+            view_of(argument.counts(), row_counts)};
+  }
 };
 
-QuantizedOperand readable_quantized(const Argument& argument, const Tensor& codes, const Tensor& scales,
-                                    int64_t format) {
-  return {readable(argument.codes(), codes), readable(argument.scales(), scales), format_of(format)};
-}
+struct Quantized {
+  using Arguments = Run<Tensor, Tensor, Encoding>;
 
-QuantizedOperand allocate_quantized(Shape shape, const Format& format, Device device) {
-  std::vector<int64_t> blocks(shape.begin(), shape.end());
-  blocks.back() = format.col_blocks(blocks.back());
-  if (blocks.size() > 1) blocks.rbegin()[1] = format.row_blocks(blocks.rbegin()[1]);
-  return {allocate(shape, DType::kE4M3, device), allocate(blocks, DType::kFloat32, device), format};
-}
+  Tensor codes;
+  Tensor scales;
+  Encoding encoding;
 
-Operand allocate_product(const Tensor& a, int64_t n, DType dtype, Device device) {
-  const Shape a_shape = shape_of(a);
-  std::vector<int64_t> shape(a_shape.begin(), a_shape.end());
-  shape.back() = n;
-  return allocate(shape, dtype, device);
-}
-
-void run_product(MatmulArgs& args, const OptionalTensor& bias, Device device, bool batch_invariant) {
-  std::optional<Operand> addend;
-  if (bias) {
-    addend = readable({"matmul", "bias"}, *bias);
-    args.bias = addend->view;
+  static std::string schema(const std::string& name) {
+    return "Tensor " + name + ", Tensor " + name + "_scales, " + Encoding::schema(name);
   }
-  Context context = context_on(device);
-  context.batch_invariant = batch_invariant;
-  context.workspace_bytes = matmul_workspace_bytes(args, context);
-  // Freed on return: torch's allocator hands the memory only to later work on the same stream.
-  std::optional<Operand> workspace;
-  if (context.workspace_bytes != 0) {
-    workspace = allocate(std::array{static_cast<int64_t>(context.workspace_bytes)}, DType::kE4M3, device);
-    context.workspace = workspace->view.data;
+
+  [[nodiscard]] QuantizedView readable(const Argument& argument, Temporaries& temporaries) const {
+    return encoding.of(argument, temporaries.readable(argument.codes(), codes),
+                       temporaries.readable(argument.scales(), scales));
   }
-  octad::matmul(args, context);
+};
+
+struct Packed {
+  using Arguments = Run<Tensor, int64_t, int64_t, int64_t>;
+
+  Tensor buffer;
+  int64_t rows;
+  int64_t cols;
+  int64_t format;
+
+  [[nodiscard]] PackedWeights view(const Argument& argument) const {
+    const PackedWeights weights{buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)};
+    const auto bytes = static_cast<int64_t>(packed_bytes(weights));
+    if (buffer.scalar_type() != ScalarType::Byte || !buffer.is_contiguous() || buffer.numel() != bytes) {
+      argument.refuse("a contiguous uint8 buffer of " + std::to_string(bytes) + " bytes",
+                      ops::describe(shape_of(argument, buffer)) + " of " + toString(buffer.scalar_type()));
+    }
+    return weights;
+  }
+};
+
+// Allocates codes and row-major scales, and has `write` fill them.
+template <class Write>
+std::tuple<Tensor, Tensor> new_quantized(Shape shape, const Format& format, DType scale_dtype, Device device,
+                                         const Write& write) {
+  const Operand codes = allocate(shape, ops::code_dtype(format), device);
+  const Operand scales = allocate(ops::scales_shape(shape, format).shape(), scale_dtype, device);
+  write(QuantizedView{codes.view, scales.view, format});
+  return {codes.tensor, scales.tensor};
 }
 
-std::tuple<Tensor, Tensor> quantize(const Tensor& x, int64_t format) {
-  const Operand floats = readable({"quantize", "x"}, x);
-  const QuantizedOperand q = allocate_quantized(shape_of(x), format_of(format), floats.view.device);
-  octad::quantize(floats.view, q.view(), context_on(floats.view.device));
-  return {q.codes.tensor, q.scales.tensor};
+std::tuple<Tensor, Tensor> quantize(const Tensor& x, int64_t handle) {
+  constexpr Argument kX{"quantize", "x"};
+  Temporaries temporaries;
+  const TensorView floats = temporaries.readable(kX, x);
+  const Format format = format_of(handle);
+  const DType scale_dtype = format.scale == ScaleType::kE8M0 ? DType::kUInt8 : DType::kFloat32;
+  return new_quantized(shape_of(kX, x), format, scale_dtype, floats.device, [&](const QuantizedView& out) {
+    ops::quantize(floats, out, {}, context_on(floats.device), temporaries.workspace_on(floats.device));
+  });
 }
 
-Tensor dequantize(const Tensor& codes, const Tensor& scales, int64_t format, ScalarType dtype) {
-  const QuantizedOperand q = readable_quantized({"dequantize", "q"}, codes, scales, format);
-  const Operand out = allocate(shape_of(codes), dtype_of({"dequantize", "dtype"}, dtype), q.codes.view.device);
-  octad::dequantize(q.view(), out.view, context_on(out.view.device));
+RmsNorm norm_of(std::string_view operation, const Tensor& weight, double eps, const OptionalTensor& residual,
+                Temporaries& temporaries) {
+  return {temporaries.readable({operation, "weight"}, weight), static_cast<float>(eps),
+          view_of({operation, "residual"}, residual)};
+}
+
+/// A weight asks for the norm.
+struct Producer {
+  using Arguments = Run<bool, OptionalTensor, double, OptionalTensor>;
+
+  bool is_silu_mul;
+  OptionalTensor weight;
+  double eps;
+  OptionalTensor residual;
+};
+
+struct Rule {
+  using Arguments = Run<OptionalTensor, OptionalTensor, OptionalNumber, OptionalNumber, bool, bool, OptionalTensor>;
+
+  OptionalTensor scale;
+  OptionalTensor scale_floor;
+  OptionalNumber amax_floor;
+  OptionalNumber amax_cap;
+  bool truncates;
+  bool skips_non_finite;
+  OptionalTensor row_counts;
+};
+
+void quantize_out(const Tensor& x, const Producer& producer, const Rule& rule, const Quantized& out) {
+  const std::string_view operation = producer.is_silu_mul ? "silu_mul_quantize"
+                                     : producer.weight    ? "rms_norm_quantize"
+                                                          : "quantize";
+  Temporaries temporaries;
+  QuantizeOptions options{.scale = temporaries.readable({operation, "scale"}, rule.scale),
+                          .scale_floor = temporaries.readable({operation, "scale_floor"}, rule.scale_floor),
+                          .truncates = rule.truncates,
+                          .skips_non_finite = rule.skips_non_finite,
+                          .row_counts = temporaries.readable({operation, "row_counts"}, rule.row_counts)};
+  if (rule.amax_floor) options.amax_floor = static_cast<float>(*rule.amax_floor);
+  if (rule.amax_cap) options.amax_cap = static_cast<float>(*rule.amax_cap);
+  if (producer.is_silu_mul) {
+    options.producer = SiluMul{};
+  } else if (producer.weight) {
+    options.producer = norm_of(operation, *producer.weight, producer.eps, producer.residual, temporaries);
+  }
+  const Argument result{operation, "out"};
+  const TensorView floats = temporaries.readable({operation, "x"}, x);
+  ops::quantize(floats,
+                out.encoding.of(result, view_of(result.codes(), out.codes), view_of(result.scales(), out.scales)),
+                options, context_on(floats.device), temporaries.workspace_on(floats.device));
+}
+
+Tensor dequantize(const Quantized& q, ScalarType dtype) {
+  constexpr Argument kQ{"dequantize", "q"};
+  Temporaries temporaries;
+  const QuantizedView view = q.readable(kQ, temporaries);
+  const Operand out = allocate(shape_of(kQ, q.codes), dtype_of({"dequantize", "dtype"}, dtype), view.codes.device);
+  octad::dequantize(view, out.view, context_on(out.view.device));
   return out.tensor;
 }
 
-void matmul_out(const Tensor& a, const OptionalTensor& a_scales, int64_t a_format, const Tensor& w,
-                const Tensor& w_scales, int64_t w_format, const OptionalTensor& bias, bool batch_invariant,
-                const Tensor& out) {
-  constexpr Argument kA{"matmul", "a"};
-  const QuantizedOperand weights = readable_quantized({"matmul", "w"}, w, w_scales, w_format);
-  const Operand values = readable(kA, a);
-  MatmulArgs args{.a = values.view, .w = weights.view(), .out = view_of({"matmul", "out"}, out)};
-  std::optional<Operand> scales;
-  if (a_scales) {
-    scales = readable(kA.scales(), *a_scales);
-    args.a = QuantizedView{values.view, scales->view, format_of(a_format)};
-  }
-  run_product(args, bias, weights.codes.view.device, batch_invariant);
+/// Without `codes`, the result shares those of `q`.
+void convert(const Quantized& q, const OptionalTensor& codes, const Tensor& scales, const Encoding& encoding) {
+  constexpr Argument kOut{"convert", "out"};
+  Temporaries temporaries;
+  const QuantizedView from = q.readable({"convert", "q"}, temporaries);
+  octad::convert(from,
+                 encoding.of(kOut, view_of(kOut.codes(), codes).value_or(from.codes), view_of(kOut.scales(), scales)),
+                 context_on(from.codes.device));
 }
 
-Tensor matmul(const Tensor& a, const OptionalTensor& a_scales, int64_t a_format, const Tensor& w,
-              const Tensor& w_scales, int64_t w_format, const OptionalTensor& bias, bool batch_invariant,
-              ScalarType out_dtype) {
-  constexpr Argument kW{"matmul", "w"};
-  if (a.dim() == 0) Argument{"matmul", "a"}.refuse("at least 1 dimension", "shape []");
-  if (w.dim() != 2) kW.refuse("shape [N, K]", ops::describe(shape_of(w)));
-  const Operand out = allocate_product(a, w.size(0), dtype_of({"matmul", "out_dtype"}, out_dtype), device_of(kW, w));
-  matmul_out(a, a_scales, a_format, w, w_scales, w_format, bias, batch_invariant, out.tensor);
+void rms_norm(const Tensor& x, const Tensor& weight, double eps, const OptionalTensor& residual, const Tensor& out) {
+  Temporaries temporaries;
+  const TensorView floats = temporaries.readable({"rms_norm", "x"}, x);
+  octad::rms_norm(floats, norm_of("rms_norm", weight, eps, residual, temporaries), view_of({"rms_norm", "out"}, out),
+                  context_on(floats.device));
+}
+
+void rotary(const Tensor& positions, const Tensor& query, const OptionalTensor& key, const Tensor& table,
+            bool pairs_neighbours, const OptionalTensor& offsets) {
+  Temporaries temporaries;
+  const RotaryArgs args{.positions = temporaries.readable({"rotary", "positions"}, positions),
+                        .query = view_of({"rotary", "query"}, query),
+                        .key = view_of({"rotary", "key"}, key),
+                        .table = temporaries.readable({"rotary", "table"}, table),
+                        .pairing = pairs_neighbours ? Pairing::kNeighbours : Pairing::kHalves,
+                        .offsets = temporaries.readable({"rotary", "offsets"}, offsets)};
+  octad::rotary(args, context_on(args.query.device));
+}
+
+struct YarnArguments : Yarn {
+  using Arguments = Run<double, int64_t, double, double, double, double, double, double, double>;
+};
+
+void rotary_table(const YarnArguments& yarn, const Tensor& out) {
+  fill_rotary_table(yarn, view_of({"rotary_table", "out"}, out));
+}
+
+Operand allocate_product(Shape a, int64_t n, DType dtype, Device device) {
+  Extents shape(a);
+  shape.from_end(1) = n;
+  return allocate(shape.shape(), dtype, device);
+}
+
+/// `a` holds floats if it has no scales.
+struct Factors {
+  using Arguments = Run<Tensor, OptionalTensor, Encoding, Quantized, OptionalTensor, bool>;
+
+  Tensor a;
+  OptionalTensor a_scales;
+  Encoding a_encoding;
+  Quantized w;
+  OptionalTensor bias;
+  bool batch_invariant;
+};
+
+constexpr Argument kA{"matmul", "a"};
+constexpr Argument kW{"matmul", "w"};
+
+void matmul_out(const Factors& factors, const Tensor& out) {
+  Temporaries temporaries;
+  const QuantizedView w = factors.w.readable(kW, temporaries);
+  const TensorView a = temporaries.readable_rows(kA, factors.a);
+  MatmulArgs args{.a = a,
+                  .w = w,
+                  .out = view_of({"matmul", "out"}, out),
+                  .bias = temporaries.readable({"matmul", "bias"}, factors.bias)};
+  if (factors.a_scales) args.a = factors.a_encoding.of(kA, a, temporaries.readable(kA.scales(), *factors.a_scales));
+  ops::matmul(args, context_on(w.codes.device, factors.batch_invariant), temporaries.workspace_on(w.codes.device));
+}
+
+Tensor matmul(const Factors& factors, ScalarType out_dtype) {
+  const Shape w = shape_of(kW, factors.w.codes);
+  if (w.size() != 2) kW.refuse("shape [N, K]", ops::describe(w));
+  const Operand out = allocate_product(shape_of(kA, factors.a), w[0], dtype_of({"matmul", "out_dtype"}, out_dtype),
+                                       device_of(kW, factors.w.codes));
+  matmul_out(factors, out.tensor);
   return out.tensor;
 }
 
-Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t rows, int64_t cols,
-              int64_t format, int64_t activations, bool batch_invariant) {
+Tensor linear(const Tensor& x, const Packed& packed, const OptionalTensor& bias, int64_t activations,
+              const OptionalTensor& input_scale, OptionalNumber amax_cap, bool batch_invariant) {
   constexpr Argument kX{"Linear", "x"};
-  const PackedWeights weights = packed_view({"Linear", "weight"}, packed, rows, cols, format);
-  const Operand floats = readable(kX, x);
+  Temporaries temporaries;
+  const PackedWeights w = packed.view({"Linear", "weight"});
+  const TensorView floats = temporaries.readable_rows(kX, x);
+  const Shape shape = shape_of(kX, x);
   // The core refuses these too, but under the names of `matmul`.
-  ops::check_device(kX, floats.view.device, weights.device);
-  if (shape_of(x).back() != cols) kX.refuse("shape [..., " + std::to_string(cols) + "]", ops::describe(shape_of(x)));
+  ops::check_device(kX, floats.device, w.device);
+  if (shape.back() != w.cols) kX.refuse("shape [..., " + std::to_string(w.cols) + "]", ops::describe(shape));
 
-  const Operand out = allocate_product(x, rows, floats.view.dtype, weights.device);
-  MatmulArgs args{.a = floats.view, .w = weights, .out = out.view, .activations = optional_format_of(activations)};
-  run_product(args, bias, weights.device, batch_invariant);
+  const Operand out = allocate_product(shape, w.rows, floats.dtype, w.device);
+  const MatmulArgs args{.a = floats,
+                        .w = w,
+                        .out = out.view,
+                        .bias = temporaries.readable({"Linear", "bias"}, bias),
+                        .activations = optional_format_of(activations),
+                        .input_scale = view_of({"Linear", "input_scale"}, input_scale),
+                        .amax_cap = static_cast<float>(amax_cap.value_or(INFINITY))};
+  ops::matmul(args, context_on(w.device, batch_invariant), temporaries.workspace_on(w.device));
   return out.tensor;
 }
 
-void pack(const Tensor& codes, const Tensor& scales, int64_t format, int64_t rows, int64_t cols, const Tensor& packed) {
-  const PackedWeights out = packed_view({"pack", "packed"}, packed, rows, cols, format);
-  pack_weights(readable_quantized({"pack", "w"}, codes, scales, format).view(), out, context_on(out.device));
+void pack(const Quantized& w, const Packed& packed) {
+  Temporaries temporaries;
+  const PackedWeights out = packed.view({"pack", "packed"});
+  pack_weights(w.readable({"pack", "w"}, temporaries), out, context_on(out.device));
 }
 
-std::tuple<Tensor, Tensor> unpack(const Tensor& packed, int64_t format, int64_t rows, int64_t cols) {
-  const PackedWeights weights = packed_view({"unpack", "packed"}, packed, rows, cols, format);
-  const QuantizedOperand q = allocate_quantized(std::array{rows, cols}, weights.format, weights.device);
-  unpack_weights(weights, q.view(), context_on(weights.device));
-  return {q.codes.tensor, q.scales.tensor};
+/// The scales are float32, whatever the format.
+std::tuple<Tensor, Tensor> unpack(const Packed& packed) {
+  const PackedWeights w = packed.view({"unpack", "packed"});
+  return new_quantized(std::array{w.rows, w.cols}, w.format, DType::kFloat32, w.device,
+                       [&](const QuantizedView& out) { unpack_weights(w, out, context_on(w.device)); });
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(octad, library) {
-  const std::string product =
-      "Tensor a, Tensor? a_scales, int a_format, Tensor w, Tensor w_scales, int w_format, Tensor? bias, "
-      "bool batch_invariant";
-  library.def("quantize(Tensor x, int format) -> (Tensor, Tensor)");
-  library.def("dequantize(Tensor codes, Tensor scales, int format, ScalarType dtype) -> Tensor");
-  library.def(("matmul(" + product + ", ScalarType out_dtype) -> Tensor").c_str());
-  library.def(("matmul_out(" + product + ", Tensor(a!) out) -> ()").c_str());
-  library.def(
-      "linear(Tensor x, Tensor packed, Tensor? bias, int rows, int cols, int format, int activations, "
-      "bool batch_invariant) -> Tensor");
-  library.def("pack(Tensor codes, Tensor scales, int format, int rows, int cols, Tensor(a!) packed) -> ()");
-  library.def("unpack(Tensor packed, int format, int rows, int cols) -> (Tensor, Tensor)");
+  const auto define = [&](const std::string& schema) { library.def(schema.c_str()); };
+  const std::string producer = "bool is_silu_mul, Tensor? weight, float eps, Tensor(a!)? residual";
+  const std::string rule =
+      "Tensor? scale, Tensor? scale_floor, float? amax_floor, float? amax_cap, bool truncate, bool skip_non_finite, "
+      "Tensor? row_counts";
+  const std::string factors = "Tensor a, Tensor? a_scales, " + Encoding::schema("a") + ", " + Quantized::schema("w") +
+                              ", Tensor? bias, bool batch_invariant";
+  const std::string packed = " packed, int rows, int cols, int format";
+  define("quantize(Tensor x, int format) -> (Tensor, Tensor)");
+  define("quantize_out(Tensor x, " + producer + ", " + rule + ", Tensor(b!) out, Tensor(c!) out_scales, " +
+         Encoding::schema("out") + ") -> ()");
+  define("dequantize(" + Quantized::schema("q") + ", ScalarType dtype) -> Tensor");
+  define("convert(" + Quantized::schema("q") + ", Tensor(a!)? out, Tensor(b!) out_scales, " + Encoding::schema("out") +
+         ") -> ()");
+  define("rms_norm(Tensor x, Tensor weight, float eps, Tensor(a!)? residual, Tensor(b!) out) -> ()");
+  define(
+      "rotary(Tensor positions, Tensor(a!) query, Tensor(b!)? key, Tensor table, bool pairs_neighbours, "
+      "Tensor? offsets) -> ()");
+  define(
+      "rotary_table(float base, int original_positions, float factor, float extrapolation_factor, "
+      "float attention_factor, float beta_fast, float beta_slow, float mscale, float mscale_all_dim, "
+      "Tensor(a!) out) -> ()");
+  define("matmul(" + factors + ", ScalarType out_dtype) -> Tensor");
+  define("matmul_out(" + factors + ", Tensor(a!) out) -> ()");
+  define("linear(Tensor x, Tensor" + packed +
+         ", Tensor? bias, int activations, Tensor? input_scale, float? amax_cap, bool batch_invariant) -> Tensor");
+  define("pack(" + Quantized::schema("w") + ", Tensor(a!)" + packed + ") -> ()");
+  define("unpack(Tensor" + packed + ") -> (Tensor, Tensor)");
 }
 
 // One kernel for all devices: the core picks the back end, and refuses a mixture.
 STABLE_TORCH_LIBRARY_IMPL(octad, CompositeExplicitAutograd, library) {
-  library.impl("quantize", TORCH_BOX(&quantize));
-  library.impl("dequantize", TORCH_BOX(&dequantize));
-  library.impl("matmul", TORCH_BOX(&matmul));
-  library.impl("matmul_out", TORCH_BOX(&matmul_out));
-  library.impl("linear", TORCH_BOX(&linear));
-  library.impl("pack", TORCH_BOX(&pack));
-  library.impl("unpack", TORCH_BOX(&unpack));
+  library.impl("quantize", boxed<quantize>);
+  library.impl("quantize_out", boxed<quantize_out>);
+  library.impl("dequantize", boxed<dequantize>);
+  library.impl("convert", boxed<convert>);
+  library.impl("rms_norm", boxed<rms_norm>);
+  library.impl("rotary", boxed<rotary>);
+  library.impl("rotary_table", boxed<rotary_table>);
+  library.impl("matmul", boxed<matmul>);
+  library.impl("matmul_out", boxed<matmul_out>);
+  library.impl("linear", boxed<linear>);
+  library.impl("pack", boxed<pack>);
+  library.impl("unpack", boxed<unpack>);
 }
 
 }  // namespace octad::binding

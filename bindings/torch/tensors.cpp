@@ -7,20 +7,30 @@
 
 #include "formats/portable.h"
 #include "octad/error.h"
+#include "ops/stacks.h"
 
 namespace octad::binding {
 namespace {
 
-// In the order of `DType`.
-constexpr std::array kScalarTypes{ScalarType::Float, ScalarType::Half, ScalarType::BFloat16, ScalarType::Float8_e4m3fn};
+// torch's numbers for the values of `DType`, in their order.
+const auto& shim_dtypes() {
+  static const std::array dtypes{
+      aoti_torch_dtype_float32(),       aoti_torch_dtype_float16(),         aoti_torch_dtype_bfloat16(),
+      aoti_torch_dtype_float8_e4m3fn(), aoti_torch_dtype_float8_e4m3fnuz(), aoti_torch_dtype_int8(),
+      aoti_torch_dtype_uint8(),         aoti_torch_dtype_int32(),           aoti_torch_dtype_int64()};
+  return dtypes;
+}
 
-int32_t shim_dtype(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32: return aoti_torch_dtype_float32();
-    case DType::kFloat16: return aoti_torch_dtype_float16();
-    case DType::kBFloat16: return aoti_torch_dtype_bfloat16();
-    default: return aoti_torch_dtype_float8_e4m3fn();
-  }
+DType dtype_numbered(const Argument& argument, int32_t number) {
+  const auto* found = std::ranges::find(shim_dtypes(), number);
+  if (found == shim_dtypes().end()) argument.refuse("a dtype of floats, codes or counts", "another");
+  return static_cast<DType>(found - shim_dtypes().begin());
+}
+
+DType dtype_of(const Argument& argument, const Tensor& tensor) {
+  int32_t number = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &number));
+  return dtype_numbered(argument, number);
 }
 
 bool fits_a_view(const Tensor& tensor) { return tensor.dim() <= TensorView::kMaxRank || tensor.is_contiguous(); }
@@ -43,8 +53,12 @@ TensorView contiguous_view(void* data, Shape shape, DType dtype, Device device) 
 
 }  // namespace
 
-Shape shape_of(const Tensor& tensor) {
+Shape shape_of(const Argument& argument, const Tensor& tensor) {
   const auto sizes = tensor.sizes();
+  if (sizes.empty()) argument.refuse("at least 1 dimension", "shape []");
+  if (sizes.size() > Extents::kMaxRank) {
+    argument.refuse("at most " + std::to_string(Extents::kMaxRank) + " dimensions", std::to_string(sizes.size()));
+  }
   return {sizes.data(), sizes.size()};
 }
 
@@ -55,49 +69,68 @@ Device device_of(const Argument& argument, const Tensor& tensor) {
 }
 
 DType dtype_of(const Argument& argument, ScalarType type) {
-  const auto* found = std::ranges::find(kScalarTypes, type);
-  if (found == kScalarTypes.end()) {
-    argument.refuse("dtype float32, float16, bfloat16 or float8_e4m3fn", torch::headeronly::toString(type));
-  }
-  return static_cast<DType>(found - kScalarTypes.begin());
+  namespace stable = torch::stable::detail;
+  return dtype_numbered(argument, stable::to<int32_t>(stable::from(type)));
 }
 
 TensorView view_of(const Argument& argument, const Tensor& tensor) {
-  const Shape shape = shape_of(tensor);
-  if (shape.empty()) argument.refuse("at least 1 dimension", "shape []");
+  const Shape shape = shape_of(argument, tensor);
   if (!fits_a_view(tensor)) {
     argument.refuse("a contiguous tensor, or at most " + std::to_string(TensorView::kMaxRank) + " dimensions",
                     "gaps in shape " + ops::describe(shape));
   }
-  TensorView view =
-      contiguous_view(tensor.data_ptr(), shape, dtype_of(argument, tensor.scalar_type()), device_of(argument, tensor));
+  TensorView view = contiguous_view(tensor.data_ptr(), shape, dtype_of(argument, tensor), device_of(argument, tensor));
   if (shape.size() <= TensorView::kMaxRank) std::ranges::copy(tensor.strides(), view.strides.begin());
   return view;
 }
 
-Operand readable(const Argument& argument, const Tensor& tensor) {
-  if (fits_a_view(tensor)) {
-    const TensorView view = view_of(argument, tensor);
-    if (view.row_stride() && is_aligned(view.data, size_bytes(view.dtype))) return {tensor, view};
-  }
-  Operand copy = allocate(shape_of(tensor), dtype_of(argument, tensor.scalar_type()), device_of(argument, tensor));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.tensor.get(), tensor.get(), /*non_blocking=*/0));
-  return copy;
+std::optional<TensorView> view_of(const Argument& argument, const OptionalTensor& tensor) {
+  return tensor ? std::optional(view_of(argument, *tensor)) : std::nullopt;
 }
 
 Operand allocate(Shape shape, DType dtype, Device device) {
-  std::vector<int64_t> strides(shape.size());
-  fill_contiguous_strides(shape, strides.data());
+  Extents strides(shape);
+  fill_contiguous_strides(shape, strides.begin());
   const int32_t kind = device.kind == DeviceKind::kCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), shim_dtype(dtype), kind, device.index,
-                               &handle) != 0) {
+  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.begin(),
+                               shim_dtypes()[static_cast<size_t>(dtype)], kind, device.index, &handle) != 0) {
     throw DeviceError("out of memory on " + name(device) + " for " + std::string(name(dtype)) + " " +
                       ops::describe(shape));
   }
   Tensor tensor(handle);
   const TensorView view = contiguous_view(tensor.data_ptr(), shape, dtype, device);
   return {std::move(tensor), view};
+}
+
+TensorView Temporaries::readable(const Argument& argument, const Tensor& tensor) {
+  if (!fits_a_view(tensor)) return copy(argument, tensor);
+  const TensorView view = view_of(argument, tensor);
+  return ops::has_even_matrices(view) && is_aligned(view.data, size_bytes(view.dtype)) ? view : copy(argument, tensor);
+}
+
+std::optional<TensorView> Temporaries::readable(const Argument& argument, const OptionalTensor& tensor) {
+  return tensor ? std::optional(readable(argument, *tensor)) : std::nullopt;
+}
+
+TensorView Temporaries::readable_rows(const Argument& argument, const Tensor& tensor) {
+  const TensorView view = readable(argument, tensor);
+  return view.row_stride() ? view : copy(argument, tensor);
+}
+
+ops::WorkspaceSource Temporaries::workspace_on(Device device) {
+  return [this, device](size_t bytes) {
+    Operand buffer = allocate(std::array{static_cast<int64_t>(bytes)}, DType::kUInt8, device);
+    workspace_ = std::move(buffer.tensor);
+    return buffer.view.data;
+  };
+}
+
+TensorView Temporaries::copy(const Argument& argument, const Tensor& tensor) {
+  const Operand copy = allocate(shape_of(argument, tensor), dtype_of(argument, tensor), device_of(argument, tensor));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.tensor.get(), tensor.get(), /*non_blocking=*/0));
+  copies_.push_back(copy.tensor);
+  return copy.view;
 }
 
 }  // namespace octad::binding

@@ -5,8 +5,11 @@ from octad._format import Format
 from octad._load import load
 from octad._matmul import matmul
 from octad._mode import set_batch_invariant
-from octad._qtensor import QTensor, quantize
+from octad._norm import rms_norm
+from octad._qtensor import QTensor
+from octad._quantize import quantize, rms_norm_quantize, silu_mul_quantize
 from octad._quantize_model import quantize_model
+from octad._rotary import rotary, rotary_table
 from octad._scheme import Scheme
 from octad.nn._linear import explain
 
@@ -20,5 +23,10 @@ __all__ = [
     "nn",
     "quantize",
     "quantize_model",
+    "rms_norm",
+    "rms_norm_quantize",
+    "rotary",
+    "rotary_table",
     "set_batch_invariant",
+    "silu_mul_quantize",
 ]

@@ -1,9 +1,11 @@
 """How a tensor is quantized."""
 
-from collections.abc import Sequence
+import torch
 
 from octad import _native
 from octad._checks import refuse
+
+_CODE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz, "int8": torch.int8}
 
 
 class Format:
@@ -59,11 +61,15 @@ def handle_of(format: Format | None) -> int:
     return _native.NO_FORMAT if format is None else _native.format_handle(format._spelling)
 
 
-def scales_shape(shape: Sequence[int], block: tuple[int, int]) -> list[int]:
-    """Blocks tile the last two dimensions, or the only one."""
-    tiled = min(len(shape), 2)
-    counts = [
-        1 if extent < 0 else (size + extent - 1) // extent
-        for size, extent in zip(shape[-tiled:], block[-tiled:], strict=True)
-    ]
-    return [*shape[:-tiled], *counts]
+def code_dtype(format: Format) -> torch.dtype:
+    """For a format that has kernels."""
+    return _CODE_DTYPES[format.element]
+
+
+def has_e8m0_scales(format: Format) -> bool:
+    return _native.format_traits(format._spelling)[3]
+
+
+def scale_dtypes(format: Format) -> tuple[torch.dtype, ...]:
+    """The types that a plain tensor of its scales can have, the usual one first."""
+    return (torch.uint8, torch.float32) if has_e8m0_scales(format) else _native.FLOAT_DTYPES

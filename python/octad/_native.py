@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -26,16 +27,23 @@ class FormatFields(NamedTuple):
     element: str
     bits: int
     block: tuple[int, int]
+    has_e8m0_scales: bool
 
 
 class _Reply(ctypes.Structure):
     _fields_ = (("status", ctypes.c_int32), ("text", ctypes.c_char_p))
 
 
-def _ask(question: str, *arguments: int | bytes) -> str:
+def _to_c(value: int | float | bytes) -> object:
+    if isinstance(value, bytes):
+        return value
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+
+def _ask(question: str, *arguments: int | float | bytes) -> str:
     function = getattr(_library, f"octad_{question}")
     function.restype = _Reply
-    reply = function(*(item if isinstance(item, bytes) else ctypes.c_int64(item) for item in arguments))
+    reply = function(*map(_to_c, arguments))
     text: str = reply.text.decode(errors="replace")
     if reply.status != 0:
         raise (ValueError if reply.status == 1 else RuntimeError)(text)
@@ -56,9 +64,13 @@ def _gpu_index(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
 
 
+def _as_cap(amax_cap: float | None) -> float:
+    return math.inf if amax_cap is None else float(amax_cap)
+
+
 def _read_fields(text: str) -> FormatFields:
-    handle, spelling, element, bits, rows, cols = text.split()
-    return FormatFields(int(handle), spelling, element, int(bits), (int(rows), int(cols)))
+    handle, spelling, element, bits, rows, cols, is_e8m0 = text.split()
+    return FormatFields(int(handle), spelling, element, int(bits), (int(rows), int(cols)), is_e8m0 == "1")
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,18 +90,28 @@ def format_handle(spelling: str) -> int:
 
 
 @_constant_when_compiled
-def format_traits(spelling: str) -> tuple[str, int, tuple[int, int]]:
-    """The element, its bits and the block."""
+def format_traits(spelling: str) -> tuple[str, int, tuple[int, int], bool]:
+    """The element, its bits, the block, and whether scales are E8M0."""
     return _parse_format(spelling)[2:]
 
 
+@functools.lru_cache(maxsize=256)
+def _check_format(operation: str, spelling: str, layout: int, rank: int) -> None:
+    _ask("check_format", operation.encode(), format_handle(spelling), layout, rank)
+
+
 @_constant_when_compiled
-def check_format_has_kernels(operation: str, spelling: str) -> None:
-    _ask("check_format", operation.encode(), format_handle(spelling))
+def check_format(operation: str, spelling: str, layout: int, rank: int) -> None:
+    """Refuses a format without kernels, and a `ScaleLayout` that it cannot have for codes of that rank."""
+    _check_format(operation, spelling, layout, rank)
 
 
-def block_of(handle: int) -> tuple[int, int]:
-    return _read_fields(_ask("describe_format", handle)).block
+def check_scheme(operation: str, weights: int, activations: int, has_input_scale: bool, amax_cap: float | None) -> None:
+    _ask("check_scheme", operation.encode(), weights, activations, has_input_scale, _as_cap(amax_cap))
+
+
+def spelling_of(handle: int) -> str:
+    return _read_fields(_ask("describe_format", handle)).spelling
 
 
 def packed_bytes(device: torch.device, rows: int, cols: int, handle: int) -> int:
@@ -103,11 +125,13 @@ def explain_linear(
     dtype: torch.dtype,
     *,
     has_bias: bool,
+    has_input_scale: bool,
+    amax_cap: float | None,
     batch_invariant: bool,
 ) -> str:
     """`layout` is the weights' rows and columns, and the handles of their format and the activations'."""
-    dtype_index = FLOAT_DTYPES.index(dtype)
-    return _ask("explain_linear", _gpu_index(device), tokens, *layout, dtype_index, has_bias, batch_invariant)
+    options = (FLOAT_DTYPES.index(dtype), has_bias, has_input_scale, _as_cap(amax_cap), batch_invariant)
+    return _ask("explain_linear", _gpu_index(device), tokens, *layout, *options)
 
 
 def kernel_family(device: torch.device) -> str:

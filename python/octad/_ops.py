@@ -1,10 +1,11 @@
 """The operators of bindings/torch/operators.cpp, and the fake implementations by which torch.compile traces them.
 
-Real results are always contiguous, whatever the inputs' strides, and so are these.
+The results that operators allocate are always contiguous, whatever the inputs' strides, and so are these.
 """
 
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,13 +13,30 @@ from torch import Tensor
 
 from octad import _native
 from octad._checks import check_device
-from octad._format import scales_shape
+from octad._format import Format, code_dtype, scale_dtypes
+from octad._layout import scales_shape
 
 _REFUSAL = re.compile(r"([\w.]+: )+expected .*, got ")
 
+_library = torch.library.Library("octad", "IMPL")
 
-def _operator(name: str) -> Callable[..., Any]:
+
+def _operator(
+    name: str, operation: str, anchor: str, result: Callable[[SimpleNamespace], object] | None = None
+) -> Callable[..., Any]:
+    """`result` fakes what it returns from its arguments. All tensors belong on the device of the argument `anchor`."""
     operator = getattr(torch.ops.octad, name).default
+    names = [argument.name for argument in operator._schema.arguments]
+
+    def fake(*values: Any) -> object:
+        arguments = dict(zip(names, values, strict=True))
+        # One meta tensor among real ones leads here too, and must not pass for a result.
+        for argument, value in arguments.items():
+            if isinstance(value, Tensor):
+                check_device(operation, argument, value.device, arguments[anchor].device)
+        return None if result is None else result(SimpleNamespace(**arguments))
+
+    torch.library.register_fake(f"octad::{name}", fake, lib=_library)
 
     def call(*arguments: object) -> Any:
         try:
@@ -32,88 +50,44 @@ def _operator(name: str) -> Callable[..., Any]:
     return call
 
 
-quantize: Callable[..., tuple[Tensor, Tensor]] = _operator("quantize")
-dequantize: Callable[..., Tensor] = _operator("dequantize")
-matmul: Callable[..., Tensor] = _operator("matmul")
-matmul_out: Callable[..., None] = _operator("matmul_out")
-linear: Callable[..., Tensor] = _operator("linear")
-pack: Callable[..., None] = _operator("pack")
-unpack: Callable[..., tuple[Tensor, Tensor]] = _operator("unpack")
+def _empty_quantized(
+    like: Tensor, shape: list[int], handle: int, scale_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    format = Format(_native.spelling_of(handle))
+    scales = like.new_empty(scales_shape(shape, format), dtype=scale_dtype or scale_dtypes(format)[0])
+    return like.new_empty(shape, dtype=code_dtype(format)), scales
 
-_library = torch.library.Library("octad", "IMPL")
+
+quantize: Callable[..., tuple[Tensor, Tensor]] = _operator(
+    "quantize", "quantize", "x", lambda t: _empty_quantized(t.x, list(t.x.shape), t.format)
+)
+quantize_out: Callable[..., None] = _operator("quantize_out", "quantize", "x")
+dequantize: Callable[..., Tensor] = _operator(
+    "dequantize", "dequantize", "q", lambda t: t.q.new_empty(t.q.shape, dtype=t.dtype)
+)
+convert: Callable[..., None] = _operator("convert", "convert", "q")
+rms_norm: Callable[..., None] = _operator("rms_norm", "rms_norm", "x")
+rotary: Callable[..., None] = _operator("rotary", "rotary", "query")
+rotary_table: Callable[..., None] = _operator("rotary_table", "rotary_table", "out")
+matmul: Callable[..., Tensor] = _operator(
+    "matmul", "matmul", "w", lambda t: t.a.new_empty((*t.a.shape[:-1], t.w.shape[0]), dtype=t.out_dtype)
+)
+matmul_out: Callable[..., None] = _operator("matmul_out", "matmul", "w")
+linear: Callable[..., Tensor] = _operator(
+    "linear", "Linear", "packed", lambda t: t.x.new_empty((*t.x.shape[:-1], t.rows))
+)
+pack: Callable[..., None] = _operator("pack", "pack", "packed")
+unpack: Callable[..., tuple[Tensor, Tensor]] = _operator(
+    "unpack", "unpack", "packed", lambda t: _empty_quantized(t.packed, [t.rows, t.cols], t.format, torch.float32)
+)
 
 # Codes have no gradient. The products keep torch's default, which warns when a backward pass reaches them.
 _library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
 
 
-def _fake(function: Callable[..., object]) -> None:
-    torch.library.register_fake(f"octad::{function.__name__.removeprefix('_')}", function, lib=_library)
-
-
-def _empty_quantized(like: Tensor, shape: list[int], format: int) -> tuple[Tensor, Tensor]:
-    scales = like.new_empty(scales_shape(shape, _native.block_of(format)), dtype=torch.float32)
-    return like.new_empty(shape, dtype=torch.float8_e4m3fn), scales
-
-
-def _check_devices(operation: str, weights: Tensor, **others: Tensor | None) -> None:
-    """One meta tensor among real ones leads here too, and must not pass for a result."""
-    for name, tensor in others.items():
-        if tensor is not None:
-            check_device(operation, name, tensor.device, weights.device)
-
-
-@_fake
-def _quantize(x: Tensor, format: int) -> tuple[Tensor, Tensor]:
-    return _empty_quantized(x, list(x.shape), format)
-
-
-@_fake
-def _dequantize(codes: Tensor, _scales: Tensor, _format: int, dtype: torch.dtype) -> Tensor:
-    return codes.new_empty(codes.shape, dtype=dtype)
-
-
-@_fake
-def _matmul(
-    a: Tensor,
-    _a_scales: Tensor | None,
-    _a_format: int,
-    w: Tensor,
-    _w_scales: Tensor,
-    _w_format: int,
-    bias: Tensor | None,
-    _batch_invariant: bool,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    _check_devices("matmul", w, a=a, bias=bias)
-    return a.new_empty((*a.shape[:-1], w.shape[0]), dtype=out_dtype)
-
-
-@_fake
-def _matmul_out(
-    a: Tensor,
-    _a_scales: Tensor | None,
-    _a_format: int,
-    w: Tensor,
-    _w_scales: Tensor,
-    _w_format: int,
-    bias: Tensor | None,
-    _batch_invariant: bool,
-    out: Tensor,
-) -> None:
-    _check_devices("matmul", w, a=a, bias=bias, out=out)
-
-
-@_fake
-def _linear(x: Tensor, packed: Tensor, bias: Tensor | None, rows: int, *_: int) -> Tensor:
-    _check_devices("Linear", packed, x=x, bias=bias)
-    return x.new_empty((*x.shape[:-1], rows))
-
-
-@_fake
-def _pack(codes: Tensor, _scales: Tensor, _format: int, _rows: int, _cols: int, packed: Tensor) -> None:
-    _check_devices("pack", packed, w=codes)
-
-
-@_fake
-def _unpack(packed: Tensor, format: int, rows: int, cols: int) -> tuple[Tensor, Tensor]:
-    return _empty_quantized(packed, [rows, cols], format)
+def note_writes(*tensors: Tensor | None) -> None:
+    """Tells autograd of a write to a caller's tensors, in case it had saved their old values."""
+    if not torch.compiler.is_compiling():
+        for tensor in tensors:
+            if tensor is not None:
+                torch.autograd.graph.increment_version(tensor)

@@ -3,10 +3,17 @@
 from types import EllipsisType
 from typing import overload
 
-from octad._checks import refuse
-from octad._format import Format, as_format
+from octad import _native
+from octad._checks import one_of
+from octad._format import Format, as_format, handle_of
 
-_PRESETS = {"fp8-block": ("e4m3:128x128", "e4m3:1x128")}
+PRESETS = {
+    "fp8-block": ("e4m3:128x128", "e4m3:1x128"),
+    "fp8": ("e4m3:row", "e4m3:row"),
+    "fp8-tensor": ("e4m3:tensor", "e4m3:tensor"),
+    "int8": ("int8:row", "int8:row"),
+    "int8-block": ("int8:128x128", "int8:1x128"),
+}
 
 
 class Scheme:
@@ -44,20 +51,18 @@ class Scheme:
         return hash(_formats_of(self))
 
 
-def runnable_scheme(operation: str, value: Scheme | str) -> Scheme:
-    """Refuses a scheme for which layers have no kernels."""
+def runnable_scheme(
+    operation: str, value: Scheme | str, *, has_input_scale: bool = False, amax_cap: float | None = None
+) -> Scheme:
+    """Refuses a scheme for which layers have no kernels, and options that its activations cannot have."""
     scheme = Scheme(value)
-    weights, activations = _PRESETS["fp8-block"]
-    if scheme.weights != weights:
-        refuse(operation, "weights", f"format {weights}", scheme.weights)
-    if scheme.activations not in (activations, None):
-        refuse(operation, "activations", f"format {activations} or None", scheme.activations)
+    _native.check_scheme(operation, handle_of(scheme.weights), handle_of(scheme.activations), has_input_scale, amax_cap)
     return scheme
 
 
 def _formats_of(scheme: object) -> tuple[Format | str, Format | str | None]:
     if isinstance(scheme, Scheme):
         return scheme.weights, scheme.activations
-    if not isinstance(scheme, str) or scheme not in _PRESETS:
-        raise ValueError(f"scheme: expected {' or '.join(_PRESETS)}, got {scheme!r}")
-    return _PRESETS[scheme]
+    if not isinstance(scheme, str) or scheme not in PRESETS:
+        raise ValueError(f"scheme: expected {one_of(list(PRESETS))}, got {scheme!r}")
+    return PRESETS[scheme]

@@ -1,6 +1,8 @@
 // The checks of plain arguments.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -23,11 +25,35 @@ struct Argument {
 
   [[nodiscard]] Argument codes() const { return {operation, name, ".codes"}; }
   [[nodiscard]] Argument scales() const { return {operation, name, ".scales"}; }
+  [[nodiscard]] Argument offsets() const { return {operation, name, ".expert_offsets"}; }
+  [[nodiscard]] Argument counts() const { return {operation, name, ".expert_rows"}; }
 
   [[noreturn]] void refuse(const std::string& expected, const std::string& got) const;
 };
 
 using Shape = std::span<const int64_t>;
+
+/// A shape that can be changed. It stays off the heap, since an eager call makes several.
+class Extents {
+ public:
+  /// The most that torch's own operators take.
+  static constexpr size_t kMaxRank = 64;
+
+  /// `shape` has at most `kMaxRank` dimensions, and one more may be appended.
+  explicit Extents(Shape shape) : rank_(shape.size()) { std::ranges::copy(shape, extents_.begin()); }
+
+  [[nodiscard]] int64_t* begin() { return extents_.data(); }
+  [[nodiscard]] int64_t* end() { return begin() + rank_; }
+  /// The last extent is 1 from the end.
+  [[nodiscard]] int64_t& from_end(size_t place) { return extents_[rank_ - place]; }
+  void append(int64_t extent) { extents_[rank_++] = extent; }
+
+  [[nodiscard]] Shape shape() const { return {extents_.data(), rank_}; }
+
+ private:
+  std::array<int64_t, kMaxRank + 1> extents_;
+  size_t rank_;
+};
 
 inline Shape shape_of(const TensorView& view) { return {view.shape.data(), static_cast<size_t>(view.rank)}; }
 std::string describe(Shape shape);

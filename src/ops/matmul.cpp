@@ -1,13 +1,15 @@
 #include "octad/matmul.h"
 
+#include <algorithm>
 #include <array>
-#include <cmath>
+#include <numeric>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "ops/dispatch.h"
 #include "ops/quantized.h"
 #include "ops/stacks.h"
+#include "ops/workspace.h"
 #include "reference/reference.h"
 
 namespace octad {
@@ -21,7 +23,6 @@ constexpr Argument kBias{"matmul", "bias"};
 constexpr Argument kOut{"matmul", "out"};
 constexpr Argument kActivations{"matmul", "activations"};
 constexpr Argument kInputScale{"matmul", "input_scale"};
-constexpr Argument kAmaxCap{"matmul", "amax_cap"};
 
 Device device_of(const MatmulArgs& args) {
   const auto* packed = std::get_if<PackedWeights>(&args.w);
@@ -33,28 +34,16 @@ const TensorView& values_of_a(const MatmulArgs& args) {
   return quantized != nullptr ? quantized->codes : std::get<TensorView>(args.a);
 }
 
-void check_element(const Argument& argument, const Format& format, const MatmulArgs& args) {
-  const Format& weights = std::visit([](const auto& w) -> const Format& { return w.format; }, args.w);
-  if (format.element == weights.element) return;
-  argument.refuse("a format of " + std::string(name(weights.element)) + ", as w has", format.str());
+const Format& format_of_w(const MatmulArgs& args) {
+  return std::visit([](const auto& w) -> const Format& { return w.format; }, args.w);
 }
 
 void check_activation_options(const MatmulArgs& args, Device device) {
-  const bool is_capped = args.amax_cap != INFINITY;
-  if (!args.activations) {
-    if (args.input_scale) kInputScale.refuse("none without a format for the activations", "a tensor");
-    if (is_capped) kAmaxCap.refuse("none without a format for the activations", describe(args.amax_cap));
-    return;
+  if (args.activations && std::holds_alternative<QuantizedView>(args.a)) {
+    kActivations.refuse("none, since a is quantized already", args.activations->str());
   }
-  const Format& format = *args.activations;
-  if (std::holds_alternative<QuantizedView>(args.a))
-    kActivations.refuse("none, since a is quantized already", format.str());
-  check_format(kActivations, format);
-  check_element(kActivations, format, args);
-  check_amax_cap(kAmaxCap, args.amax_cap, kSmallestAmax);
+  check_activations(kA.operation, format_of_w(args), args.activations, args.input_scale.has_value(), args.amax_cap);
   if (!args.input_scale) return;
-  if (format.block_rows != Format::kAll) kActivations.refuse("the block tensor beside input_scale", format.str());
-  if (is_capped) kAmaxCap.refuse("none beside input_scale", describe(args.amax_cap));
   check_dtype(kInputScale, args.input_scale->dtype, {DType::kFloat32});
   check_view(kInputScale, *args.input_scale, device);
   if (count_elements(shape_of(*args.input_scale)) != 1) {
@@ -83,18 +72,15 @@ Joined joined(const Argument& argument, const QuantizedView& view) {
   const Stacks stacks(shape_of(view.codes), {&view.codes, &view.scales}, can_join_rows(view));
   if (stacks.count() > 1) argument.scales().refuse("evenly spaced matrices", describe_layout(view.scales));
   const QuantizedStack stack = stacks.quantized(view, 0);
-  int block_rows = stack.block_rows;
-  if (stack.codes.batches > 1 && stack.codes.rows > 0 && stack.codes.rows % block_rows != 0) {
-    if (stack.scales.rows != 1) {
-      argument.refuse("whole blocks of rows in each matrix of a batch",
-                      view.format.str() + " of " + describe(shape_of(view.codes)));
-    }
-    block_rows = static_cast<int>(stack.codes.rows);
-  }
+  // Where a matrix ends inside a block, the joined one needs finer blocks.
+  const int64_t rows = std::max<int64_t>(stack.codes.rows, 1);
+  const int64_t block_rows = stack.codes.batches <= 1   ? stack.block_rows
+                             : stack.block_rows >= rows ? rows
+                                                        : std::gcd(rows, stack.block_rows);
   const ScaleGrid& grid = stack.scales;
-  const Matrix scales{grid.data, grid.dtype,      grid.rows * stack.codes.batches,
+  const Matrix scales{grid.data, grid.dtype,      ceil_div(stack.codes.rows, block_rows) * stack.codes.batches,
                       grid.cols, grid.row_stride, grid.col_stride};
-  return {{codes, scales, block_rows, stack.block_cols}, stack};
+  return {{codes, scales, static_cast<int>(block_rows), stack.block_cols}, stack};
 }
 
 // A checked product, and the steps that bring its operands to the form that the back ends take: float32 scales in one
@@ -135,8 +121,8 @@ class Call {
                [] { return size_t{0}; });
   }
 
-  void run(const Context& context) const {
-    Context rest = with_aligned_workspace(kOut.operation, context, workspace_bytes(context));
+  void run(const Context& context, const WorkspaceSource& source) const {
+    Context rest = with_workspace(context, workspace_bytes(context), source);
     const Product product = prepare(rest, true);
     dispatch(
         device_, [&](int gpu) { cuda::matmul(gpu, product, rest); },
@@ -174,7 +160,7 @@ class Call {
     } else {
       const auto& a = std::get<QuantizedView>(args.a);
       check_quantized(kA, a, device_);
-      check_element(kA, a.format, args);
+      check_same_element(kA, a.format, format_of_w(args));
       read_quantized(joined(kA, a), product_.a, stored_a_);
     }
     check_activation_options(args, device_);
@@ -205,10 +191,11 @@ class Call {
 
   void widen_scales(const QuantizedStack& stored, ScaledMatrix& matrix, Context& rest, bool runs) const {
     matrix.scales = take(rest, DType::kFloat32, matrix.scales.rows, matrix.scales.cols);
-    ScaleGrid to = ScaleGrid::of(matrix.scales);
-    to.rows = stored.scales.rows;
-    to.batch_stride = to.rows * to.cols;
-    if (runs) copy_scales(device_, stored, to, rest);
+    if (!runs || matrix.scales.cols == 0) return;
+    QuantizedStack to{stored.codes, ScaleGrid::of(matrix.scales), matrix.block_rows, matrix.block_cols};
+    to.scales.rows /= stored.codes.batches;
+    to.scales.batch_stride = to.scales.rows * to.scales.cols;
+    ops::run(device_, Conversion{stored, to}, rest);
   }
 
   Product prepare(Context& rest, bool runs) const {
@@ -260,10 +247,14 @@ size_t matmul_workspace_bytes(const MatmulArgs& args, const Context& context) {
   return with_room_to_align(Call(args).workspace_bytes(context));
 }
 
-void matmul(const MatmulArgs& args, const Context& context) {
+void ops::matmul(const MatmulArgs& args, const Context& context, const WorkspaceSource& source) {
   const Call call(args);
   check_memory(args);
-  if (!call.is_empty()) call.run(context);
+  if (!call.is_empty()) call.run(context, source);
+}
+
+void matmul(const MatmulArgs& args, const Context& context) {
+  ops::matmul(args, context, [&](size_t bytes) { return provided_workspace(kOut.operation, context, bytes); });
 }
 
 std::string explain_matmul(const MatmulArgs& args, const Context& context) {

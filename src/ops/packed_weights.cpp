@@ -24,6 +24,12 @@ void check_same_weights(const Argument& plain_argument, const QuantizedView& pla
   check_apart(plain_argument, plain, packed_argument, as_bytes(packed));
 }
 
+// Leaves the codes alone.
+void copy_scales(Device device, const QuantizedStack& from, const ScaleGrid& to, const Context& context) {
+  if (to.rows * to.cols == 0) return;
+  run(device, Conversion{from, {from.codes, to, from.block_rows, from.block_cols}}, context);
+}
+
 QuantizedStack as_stack(const QuantizedView& view) {
   return Stacks(shape_of(view.codes), {}, false).quantized(view, 0);
 }

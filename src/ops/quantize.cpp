@@ -8,6 +8,7 @@
 #include "ops/dispatch.h"
 #include "ops/norm.h"
 #include "ops/quantized.h"
+#include "ops/workspace.h"
 
 namespace octad {
 namespace {
@@ -64,9 +65,10 @@ class Request {
       check_norm_memory(operation_, x_, *norm_);
       check_apart(out.codes(), out_.codes, *norm_);
       check_apart(out.scales(), out_.scales, *norm_);
+      if (norm_->residual) check_apart(argument("residual"), *norm_->residual, out, out_);
     }
     if (options_.row_counts) check_input(argument("row_counts"), *options_.row_counts);
-    if (given_ && !is_same_memory(*given_, out_.scales)) check_input(given_argument(), *given_);
+    if (given_ && !is_own_scales(*given_)) check_input(given_argument(), *given_);
   }
 
   [[nodiscard]] size_t workspace_bytes() const {
@@ -75,14 +77,19 @@ class Request {
     return bytes;
   }
 
-  void run(const Context& context) const {
-    const Context aligned = with_aligned_workspace(operation_, context, workspace_bytes());
+  void run(const Context& context, const WorkspaceSource& source) const {
+    const Context aligned = with_workspace(context, workspace_bytes(), source);
     for_each([&](const Quantization& each) { ops::run(x_.device, each, aligned); });
   }
 
  private:
   [[nodiscard]] Argument argument(std::string_view name) const { return {operation_, name}; }
   [[nodiscard]] Argument given_argument() const { return argument(options_.scale ? "scale" : "scale_floor"); }
+
+  // Each block then reads only the scale that it writes.
+  [[nodiscard]] bool is_own_scales(const TensorView& given) const {
+    return out_.scale_layout == ScaleLayout::kStrided && is_same_memory(given, out_.scales);
+  }
 
   void check_input(const Argument& input, const TensorView& view) const {
     check_has_data(input, view);
@@ -120,9 +127,9 @@ class Request {
     const TensorView& given = options_.scale ? *options_.scale : *options_.scale_floor;
     check_dtype(given_argument(), given.dtype, {DType::kFloat32});
     check_view(given_argument(), given, x_.device);
-    std::vector<int64_t> grid = scales_shape(shape_of(out_.codes), out_.format);
+    Extents grid = scales_shape(shape_of(out_.codes), out_.format);
     if (shares_scales(out_)) std::ranges::fill(grid, 1);
-    given_ = broadcast(given_argument(), given, grid);
+    given_ = broadcast(given_argument(), given, grid.shape());
   }
 
   void check_row_counts(const TensorView& counts) const {
@@ -147,7 +154,7 @@ class Request {
         {&first_, second_ ? &*second_ : nullptr, &out_.codes, &out_.scales, given_ ? &*given_ : nullptr},
         !options_.row_counts && can_join_rows(out_));
     if (stacks.count() > 1 && shares_scales(out_)) {
-      argument("x").refuse("evenly spaced matrices under one scale", describe_layout(x_));
+      argument("out").scales().refuse("a scale for each matrix, since the matrices are not evenly spaced", "one");
     }
     for (int64_t i = 0; i < stacks.count(); ++i) {
       Quantization each{{stacks.floats(first_, i)}, stacks.quantized(out_, i), rule()};
@@ -180,10 +187,15 @@ size_t quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, c
   return with_room_to_align(Request(x, out, options).workspace_bytes());
 }
 
-void quantize(const TensorView& x, const QuantizedView& out, const Context& context, const QuantizeOptions& options) {
+void ops::quantize(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options,
+                   const Context& context, const WorkspaceSource& source) {
   const Request request(x, out, options);
   request.check_memory();
-  request.run(context);
+  request.run(context, source);
+}
+
+void quantize(const TensorView& x, const QuantizedView& out, const Context& context, const QuantizeOptions& options) {
+  ops::quantize(x, out, options, context, [&](size_t bytes) { return provided_workspace("quantize", context, bytes); });
 }
 
 }  // namespace octad

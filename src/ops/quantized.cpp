@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <string>
 
 #include "formats/packed_layout.h"
@@ -30,8 +31,8 @@ void check_contiguous_tail(const Argument& argument, const TensorView& view, int
 }
 
 void check_experts(const Argument& argument, const QuantizedView& view, Device device) {
-  const Argument offsets{argument.operation, argument.name, ".expert_offsets"};
-  const Argument rows{argument.operation, argument.name, ".expert_rows"};
+  const Argument offsets = argument.offsets();
+  const Argument rows = argument.counts();
   if (view.scale_layout != ScaleLayout::kPerExpert) {
     if (!view.expert_offsets && !view.expert_rows) return;
     (view.expert_offsets ? offsets : rows).refuse("none, without the scale layout expert", "a tensor");
@@ -55,8 +56,8 @@ template <class Visit>
 void for_each_tensor(const Argument& argument, const QuantizedView& view, const Visit& visit) {
   visit(argument.codes(), view.codes);
   visit(argument.scales(), view.scales);
-  if (view.expert_offsets) visit({argument.operation, argument.name, ".expert_offsets"}, *view.expert_offsets);
-  if (view.expert_rows) visit({argument.operation, argument.name, ".expert_rows"}, *view.expert_rows);
+  if (view.expert_offsets) visit(argument.offsets(), *view.expert_offsets);
+  if (view.expert_rows) visit(argument.counts(), *view.expert_rows);
 }
 
 }  // namespace
@@ -85,19 +86,47 @@ void check_format(const Argument& argument, const Format& format) {
   }
 }
 
-void check_layout(const Argument& argument, const Format& format, ScaleLayout layout, Shape codes) {
+void check_layout(const Argument& argument, const Format& format, ScaleLayout layout, int64_t rank) {
   if (layout == ScaleLayout::kStrided) return;
   const std::string purpose = " for the scale layout " + std::string(name(layout));
   if (layout == ScaleLayout::kPerExpert) {
     if (format.block_rows != 1) argument.refuse("blocks of one row" + purpose, format.str());
-    if (codes.size() != 2) argument.refuse("2 dimensions" + purpose, "shape " + describe(codes));
+    if (rank != 2) argument.refuse("2 dimensions" + purpose, std::to_string(rank));
     return;
   }
   if (layout != ScaleLayout::kPacked && layout != ScaleLayout::kSwizzled) {
     argument.refuse("a scale layout", std::string(name(layout)));
   }
   if (format.scale != ScaleType::kE8M0) argument.refuse("e8m0 scales" + purpose, format.str());
-  if (codes.size() < 2) argument.refuse("at least 2 dimensions" + purpose, "shape " + describe(codes));
+  // Swizzled scales have one dimension more than their codes.
+  const int most = TensorView::kMaxRank - (layout == ScaleLayout::kSwizzled ? 1 : 0);
+  if (rank < 2 || rank > most) {
+    argument.refuse("2 to " + std::to_string(most) + " dimensions" + purpose, std::to_string(rank));
+  }
+}
+
+void check_same_element(const Argument& argument, const Format& format, const Format& weights) {
+  if (format.element == weights.element) return;
+  argument.refuse("a format of " + std::string(name(weights.element)) + ", as the weights have", format.str());
+}
+
+void check_activations(std::string_view operation, const Format& weights, const std::optional<Format>& activations,
+                       bool has_input_scale, float amax_cap) {
+  const Argument format{operation, "activations"};
+  const Argument cap{operation, "amax_cap"};
+  const bool is_capped = amax_cap != INFINITY;
+  if (!activations) {
+    const char* expected = "none without a format for the activations";
+    if (has_input_scale) Argument{operation, "input_scale"}.refuse(expected, "one");
+    if (is_capped) cap.refuse(expected, describe(amax_cap));
+    return;
+  }
+  check_format(format, *activations);
+  check_same_element(format, *activations, weights);
+  check_amax_cap(cap, amax_cap, kSmallestAmax);
+  if (!has_input_scale) return;
+  if (!spans_matrices(*activations)) format.refuse("the block tensor beside input_scale", activations->str());
+  if (is_capped) cap.refuse("none beside input_scale", describe(amax_cap));
 }
 
 DType code_dtype(const Format& format) {
@@ -106,17 +135,17 @@ DType code_dtype(const Format& format) {
                                             : DType::kE4M3Fnuz;
 }
 
-std::vector<int64_t> scales_shape(Shape codes, const Format& format, ScaleLayout layout) {
-  std::vector<int64_t> shape(codes.begin(), codes.end());
-  int64_t& cols = shape.back();
+Extents scales_shape(Shape codes, const Format& format, ScaleLayout layout) {
+  Extents shape(codes);
+  int64_t& cols = shape.from_end(1);
   cols = format.col_blocks(cols);
-  if (shape.size() == 1) return shape;
-  int64_t& rows = shape[shape.size() - 2];
+  if (codes.size() == 1) return shape;
+  int64_t& rows = shape.from_end(2);
   rows = format.row_blocks(rows);
   if (layout == ScaleLayout::kPacked || layout == ScaleLayout::kSwizzled) cols = ceil_div(cols, ScaleGrid::kWordCols);
   if (layout != ScaleLayout::kSwizzled) return shape;
   rows = ceil_div(rows, ScaleGrid::kTileRows);
-  shape.push_back(ScaleGrid::kTileBytes);
+  shape.append(ScaleGrid::kTileBytes);
   return shape;
 }
 
@@ -124,12 +153,12 @@ void check_quantized(const Argument& argument, const QuantizedView& view, Device
   check_format(argument, view.format);
   check_dtype(argument.codes(), view.codes.dtype, {code_dtype(view.format)});
   check_view(argument.codes(), view.codes, device);
-  check_layout(argument, view.format, view.scale_layout, shape_of(view.codes));
+  check_layout(argument, view.format, view.scale_layout, view.codes.rank);
   check_scale_dtype(argument.scales(), view);
   check_view(argument.scales(), view.scales, device);
-  std::vector<int64_t> expected = scales_shape(shape_of(view.codes), view.format, view.scale_layout);
+  Extents expected = scales_shape(shape_of(view.codes), view.format, view.scale_layout);
   if (shares_scales(view)) std::fill_n(expected.begin(), view.codes.rank - 2, 1);
-  check_shape(argument.scales(), shape_of(view.scales), expected);
+  check_shape(argument.scales(), shape_of(view.scales), expected.shape());
   if (view.scale_layout == ScaleLayout::kSwizzled) check_contiguous_tail(argument.scales(), view.scales, 3);
   if (view.scale_layout == ScaleLayout::kPerExpert) check_contiguous_tail(argument.scales(), view.scales, 2);
   check_experts(argument, view, device);

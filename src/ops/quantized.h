@@ -1,8 +1,8 @@
 // The checks of quantized arguments, and their step to the operands of the back ends.
 #pragma once
 
+#include <optional>
 #include <string_view>
-#include <vector>
 
 #include "formats/operands.h"
 #include "octad/packed_weights.h"
@@ -15,13 +15,18 @@ std::string_view name(ScaleLayout layout);
 /// Refuses a format that has no kernels.
 void check_format(const Argument& argument, const Format& format);
 /// Refuses a layout that such scales cannot have.
-void check_layout(const Argument& argument, const Format& format, ScaleLayout layout, Shape codes);
+void check_layout(const Argument& argument, const Format& format, ScaleLayout layout, int64_t rank);
+/// Refuses a way to quantize activations that a product with such weights cannot follow.
+void check_activations(std::string_view operation, const Format& weights, const std::optional<Format>& activations,
+                       bool has_input_scale, float amax_cap);
+/// Refuses codes of another type than the weights have.
+void check_same_element(const Argument& argument, const Format& format, const Format& weights);
 
 /// For a format that has kernels.
 DType code_dtype(const Format& format);
 
 /// The shape of the tensor that holds the scales of such codes.
-std::vector<int64_t> scales_shape(Shape codes, const Format& format, ScaleLayout layout = ScaleLayout::kStrided);
+Extents scales_shape(Shape codes, const Format& format, ScaleLayout layout = ScaleLayout::kStrided);
 
 // Each of these checks all that can be said of one argument and its device, but for null pointers.
 void check_quantized(const Argument& argument, const QuantizedView& view, Device device);

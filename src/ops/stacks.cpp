@@ -8,8 +8,9 @@
 namespace octad::ops {
 namespace {
 
-// The one stride that walks the dimensions from `first` up to `end`; 0 if they hold one index only.
+// The one stride that walks the dimensions from `first` up to `end`; 0 if they hold at most one index.
 std::optional<int64_t> even_stride(const TensorView& view, int first, int end) {
+  if (count_elements(shape_of(view).subspan(first, end - first)) == 0) return 0;
   std::optional<int64_t> stride;
   int64_t count = 1;
   for (int dim = end - 1; dim >= first; count *= view.shape[dim--]) {
@@ -65,6 +66,8 @@ QuantizedStack Stacks::quantized(const QuantizedView& view, int64_t index) const
   }
   return {codes, scales, block_extent(view.format.block_rows), block_extent(view.format.block_cols)};
 }
+
+bool has_even_matrices(const TensorView& view) { return view.rank <= 3 || even_stride(view, 0, view.rank - 2); }
 
 bool can_join_rows(const QuantizedView& view) {
   if (view.scale_layout == ScaleLayout::kSwizzled) return false;

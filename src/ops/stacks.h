@@ -31,6 +31,9 @@ class Stacks {
   int64_t count_ = 1;
 };
 
+/// Whether one stride leads from each matrix to the next.
+bool has_even_matrices(const TensorView& view);
+
 /// Whether the rows of a quantized tensor's matrices may be taken as those of one.
 bool can_join_rows(const QuantizedView& view);
 

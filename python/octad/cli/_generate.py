@@ -8,8 +8,9 @@ import torch
 import typer
 
 import octad
-from octad._checks import refuse
+from octad._checks import one_of, refuse
 from octad._extras import require_models_extra
+from octad._scheme import PRESETS
 from octad.cli._report import JsonOption, print_json, print_rows
 
 
@@ -17,7 +18,8 @@ def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or an id on the Hugging Face Hub.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or text for a base model to continue.")],
     scheme: Annotated[
-        str | None, typer.Option(metavar="S", help="Quantize the linear layers: fp8-block. [default: leave them]")
+        str | None,
+        typer.Option(metavar="S", help=f"Quantize the linear layers: {one_of(list(PRESETS))}. [default: leave them]"),
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. [default: the GPU if there is one]")

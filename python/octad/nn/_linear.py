@@ -7,20 +7,31 @@ import torch
 from torch import Tensor
 
 from octad import _mode, _native, _ops
-from octad._checks import check_device, check_dtype, check_int, check_shape, check_tensor, check_type, refuse
-from octad._format import Format, as_format, handle_of
-from octad._qtensor import QTensor, quantize
+from octad._checks import (
+    INT64_MAX,
+    as_scale,
+    check_device,
+    check_dtype,
+    check_int,
+    check_number,
+    check_shape,
+    check_tensor,
+    check_type,
+    refuse,
+)
+from octad._format import Format, as_format, code_dtype, handle_of
+from octad._qtensor import QTensor
+from octad._quantize import quantize
 from octad._scheme import Scheme, runnable_scheme
+from octad.nn import _state
 from octad.nn._weight_info import WeightInfo
-
-_CODES_KEY = "weight"
-_SCALES_KEY = "weight_scale_inv"
 
 
 class Linear(torch.nn.Module):
     """`x @ weight.T + bias` in the dtype of `x`, with the weights kept once, in the order their device reads fastest.
 
-    With `activations`, a device that has arithmetic for that format quantizes `x` to it on the way.
+    With `activations`, a device that has arithmetic for that format quantizes `x` to it on the way: under the
+    static `input_scale`, or under scales from its largest magnitudes, which `amax_cap` limits.
     """
 
     bias: torch.nn.Parameter | None
@@ -29,13 +40,32 @@ class Linear(torch.nn.Module):
     # belongs to one device and one build, and only the `pack` operator may write it.
     _packed: Tensor
 
-    def __init__(self, weight: QTensor, bias: Tensor | None = None, activations: Format | str | None = None) -> None:
+    # Not a buffer either, which a cast of the module would round. These two defaults serve pickles that lack them.
+    _input_scale: Tensor | None = None
+    _amax_cap: float | None = None
+
+    def __init__(
+        self,
+        weight: QTensor,
+        bias: Tensor | None = None,
+        activations: Format | str | None = None,
+        *,
+        input_scale: float | Tensor | None = None,
+        amax_cap: float | None = None,
+    ) -> None:
         super().__init__()
         check_type("Linear", "weight", weight, QTensor, "a QTensor")
         if len(weight.shape) != 2:
             refuse("Linear", "weight", "shape [N, K]", list(weight.shape))
         activations = None if activations is None else as_format("Linear", "activations", activations)
-        self._scheme = runnable_scheme("Linear", Scheme(weight.format, activations))
+        if amax_cap is not None:
+            check_number("Linear", "amax_cap", amax_cap)
+        scheme = Scheme(weight.format, activations)
+        self._scheme = runnable_scheme("Linear", scheme, has_input_scale=input_scale is not None, amax_cap=amax_cap)
+        self._amax_cap = amax_cap
+        if input_scale is not None:
+            self._input_scale = _own_scale("Linear", input_scale, weight.codes.device)
+            check_device("Linear", "input_scale", self._input_scale.device, weight.codes.device)
         self.out_features, self.in_features = weight.shape
         if bias is not None:
             check_tensor("Linear", "bias", bias)
@@ -67,11 +97,13 @@ class Linear(torch.nn.Module):
         return _ops.linear(
             x,
             self._packed,
-            self._parameters["bias"],
             self.out_features,
             self.in_features,
             self._weights_handle,
+            self._parameters["bias"],
             self._activations_handle,
+            self._input_scale,
+            self._amax_cap,
             _mode.batch_invariant,
         )
 
@@ -85,10 +117,17 @@ class Linear(torch.nn.Module):
         """The shape, dtype and device of the float weight that this layer stands for. It holds no values."""
         return WeightInfo(torch.Size((self.out_features, self.in_features)), self._dtype, self._packed.device)
 
+    @property
+    def input_scale(self) -> Tensor | None:
+        """The static scale of the activations: float32 `[1]`. Calls see what is copied into it."""
+        return self._input_scale
+
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"weights={self._scheme.weights}, activations={self._scheme.activations}"
+            + ("" if self._input_scale is None else ", static")
+            + ("" if self._amax_cap is None else f", amax_cap={self._amax_cap}")
         )
 
     def _check_fits(self, weight: QTensor) -> None:
@@ -108,18 +147,20 @@ class Linear(torch.nn.Module):
         self._packed = packed
 
     def _pack(self, weight: QTensor, packed: Tensor) -> None:
-        _ops.pack(weight.codes, weight.scales, self._weights_handle, self.out_features, self.in_features, packed)
+        _ops.pack(*weight._arguments(), packed, self.out_features, self.in_features, self._weights_handle)
 
-    def _unpack(self) -> tuple[Tensor, Tensor]:
-        return _ops.unpack(self._packed, self._weights_handle, self.out_features, self.in_features)
+    def _unpack(self) -> QTensor:
+        codes, scales = _ops.unpack(self._packed, self.out_features, self.in_features, self._weights_handle)
+        return QTensor(codes, scales, self._scheme.weights)
 
     def _unpack_bits(self) -> tuple[Tensor, Tensor]:
         """Codes and scales as integers, which casts of a module leave alone and every torch can pickle."""
-        codes, scales = self._unpack()
-        return codes.view(torch.uint8), scales.view(torch.int32)
+        weight = self._unpack()
+        return weight.codes.view(torch.uint8), weight.scales.view(torch.int32)
 
     def _adopt_bits(self, codes: Tensor, scales: Tensor) -> None:
-        self._adopt(QTensor(codes.view(torch.float8_e4m3fn), scales.view(torch.float32), self._scheme.weights))
+        format = self._scheme.weights
+        self._adopt(QTensor(codes.view(code_dtype(format)), scales.view(torch.float32), format))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         # `to`, `cuda`, `half` and the like all arrive as a function of tensors; an empty one shows what it asks for.
@@ -127,6 +168,8 @@ class Linear(torch.nn.Module):
         check_dtype("Linear.to", "dtype", target.dtype)
         if target.device != self._packed.device:
             self._adopt_bits(*map(fn, self._unpack_bits()))
+            if self._input_scale is not None:
+                self._input_scale = fn(self._input_scale.view(torch.int32)).view(torch.float32)
         self._dtype = target.dtype
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
@@ -139,7 +182,11 @@ class Linear(torch.nn.Module):
         self._adopt_bits(*state["_packed"])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + _CODES_KEY], destination[prefix + _SCALES_KEY] = self._unpack()
+        destination.update(
+            zip(_state.keys_of(prefix, self._scheme.weights), _state.stored(self._unpack()), strict=True)
+        )
+        if self._input_scale is not None:
+            destination[prefix + _state.INPUT_SCALE_KEY] = self._input_scale.detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -152,34 +199,58 @@ class Linear(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = (prefix + _CODES_KEY, prefix + _SCALES_KEY)
+        weight_keys = _state.keys_of(prefix, self._scheme.weights)
+        scale_key = prefix + _state.INPUT_SCALE_KEY
+        keys = weight_keys if self._input_scale is None else (*weight_keys, scale_key)
         missing_keys.extend(key for key in keys if key not in state_dict)
-        # One without the other is an error even when `strict` is off: new codes under old scales are no weights.
-        if any(key in state_dict for key in keys):
-            tensors: list[Any] = [state_dict.get(key) for key in keys]
-            try:
-                weight = QTensor.from_codes(tensors[0], tensors[1], self._scheme.weights)
+        weight = input_scale = None
+        try:
+            # One without the other is an error even when `strict` is off: new codes under old scales are no weights.
+            if any(key in state_dict for key in weight_keys):
+                weight = _state.restored(
+                    state_dict.get(weight_keys[0]), state_dict.get(weight_keys[1]), self._scheme.weights
+                )
                 self._check_fits(weight)
-            except ValueError as error:
-                error_msgs.append(f"{keys[0]} and {keys[1]}: {error}")
-                return
-            if local_metadata.get("assign_to_params_buffers"):
-                self._adopt(weight)
-            else:
-                self.load(weight)
+            if scale_key in keys and scale_key in state_dict:
+                input_scale = _own_scale("load", state_dict[scale_key], self._packed.device)
+        except ValueError as error:
+            error_msgs.append(f"{' and '.join(keys)}: {error}")
+            return
+        self._load_checked(weight, input_scale, assigns=local_metadata.get("assign_to_params_buffers", False))
         rest = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+    def _load_checked(self, weight: QTensor | None, input_scale: Tensor | None, *, assigns: bool) -> None:
+        """To assign is to move to the device of what is loaded, as from `meta`."""
+        if weight is not None:
+            (self._adopt if assigns else self.load)(weight)
+        if input_scale is None or self._input_scale is None:
+            return
+        if assigns:
+            self._input_scale = input_scale.to(self._packed.device)
+        else:
+            self._input_scale.copy_(input_scale)
+
+
+def _own_scale(operation: str, value: object, device: torch.device) -> Tensor:
+    """A copy as float32 `[1]`. A number goes to `device`."""
+    scale = as_scale(operation, "input_scale", value, device)
+    if scale is None or scale.numel() != 1:
+        refuse(operation, "input_scale", "one element", None if scale is None else f"shape {list(scale.shape)}")
+    return scale.detach().reshape(1).clone()
 
 
 def explain(layer: Linear, tokens: int = 16) -> str:
     """Names the kernel that `layer` runs for that many tokens, then after a colon its plan and the reason."""
     check_type("explain", "layer", layer, Linear, "an octad.nn.Linear")
-    check_int("explain", "tokens", tokens, 0, 2**31 - 4096)
+    check_int("explain", "tokens", tokens, -INT64_MAX, INT64_MAX)
     return _native.explain_linear(
         layer._packed.device,
         tokens,
         (layer.out_features, layer.in_features, layer._weights_handle, layer._activations_handle),
         layer._dtype,
         has_bias=layer.bias is not None,
+        has_input_scale=layer._input_scale is not None,
+        amax_cap=layer._amax_cap,
         batch_invariant=_mode.batch_invariant,
     )

@@ -1,0 +1,79 @@
+"""The shapes and strides of scales in each layout. src/formats/scale_grid.h says where each scale lies within them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octad import _native
+from octad._checks import check_choice, check_tensor, refuse
+from octad._format import Format, scale_dtypes
+
+# Each name's `ScaleLayout` in the core, to which the first three differ only in their strides.
+LAYOUTS = {"row": 0, "column": 0, "tma": 0, "packed": 1, "swizzled": 2, "expert": 3}
+
+TMA_ALIGNMENT_BYTES = 16
+WORD_COLS = 4
+TILE_ROWS = 128
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def ceil_div(size: int, extent: int) -> int:
+    return (size + extent - 1) // extent
+
+
+def check_layout(operation: str, format: Format, layout: str, rank: int) -> None:
+    """Refuses a format without kernels, and a layout that its scales cannot have."""
+    check_choice(operation, "scale_layout", layout, tuple(LAYOUTS))
+    _native.check_format(operation, str(format), LAYOUTS[layout], rank)
+    if layout in ("column", "tma") and rank < 2:
+        refuse(operation, "scale_layout", f"at least 2 dimensions for the scale layout {layout}", rank)
+
+
+def check_experts(operation: str, layout: str, offsets: Tensor | None, row_counts: Tensor | None) -> None:
+    if layout == "expert" and offsets is None:
+        refuse(operation, "offsets", "a tensor, for the scale layout expert", None)
+    for argument, value in (("offsets", offsets), ("row_counts", row_counts)):
+        if value is not None:
+            check_tensor(operation, argument, value, INDEX_DTYPES)
+            if layout != "expert":
+                refuse(operation, argument, "none, without the scale layout expert", "a tensor")
+
+
+def stored_dtypes(format: Format, layout: str) -> tuple[torch.dtype, ...]:
+    """The types that such scales can have, the usual one first."""
+    return (torch.int32,) if layout == "packed" else (torch.uint8,) if layout == "swizzled" else scale_dtypes(format)
+
+
+def scales_shape(shape: Sequence[int], format: Format, layout: str = "row") -> list[int]:
+    """For codes of `shape`. Blocks tile its last two dimensions, or the only one."""
+    block_rows, block_cols = format.block
+    cols = 1 if block_cols < 0 else ceil_div(shape[-1], block_cols)
+    if len(shape) == 1:
+        return [cols]
+    rows = 1 if block_rows < 0 else ceil_div(shape[-2], block_rows)
+    if layout == "swizzled":
+        return [*shape[:-2], ceil_div(rows, TILE_ROWS), ceil_div(cols, WORD_COLS), TILE_ROWS * WORD_COLS]
+    return [*shape[:-2], rows, ceil_div(cols, WORD_COLS) if layout == "packed" else cols]
+
+
+def empty_scales(shape: Sequence[int], layout: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`shape` is that of the scales."""
+    if layout not in ("column", "tma", "packed"):
+        return torch.empty(shape, dtype=dtype, device=device)
+    *batch, rows, cols = shape
+    multiple = 1 if layout == "column" else TMA_ALIGNMENT_BYTES // dtype.itemsize
+    # The padding after the last column is allocated too, since a TMA box may read it.
+    columns = torch.empty((*batch, cols, ceil_div(rows, multiple) * multiple), dtype=dtype, device=device)
+    return (columns if layout == "column" else columns.narrow(-1, 0, rows)).transpose(-1, -2)
+
+
+def check_strides(operation: str, scales: Tensor, layout: str) -> None:
+    """Kernels read any strides, so this only keeps a tensor from claiming a layout that it does not have."""
+    if layout not in ("column", "tma") or scales.numel() == 0:
+        return
+    rows, cols = scales.shape[-2:]
+    multiple = 1 if layout == "column" else TMA_ALIGNMENT_BYTES // scales.dtype.itemsize
+    if (rows > 1 and scales.stride(-2) != 1) or (cols > 1 and scales.stride(-1) % multiple != 0):
+        refuse(operation, "scales", f"the strides of the scale layout {layout}", list(scales.stride()))

@@ -1,0 +1,159 @@
+"""The quantizer, alone and behind its two producers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypedDict
+
+import torch
+from torch import Tensor
+
+from octad import _layout, _ops
+from octad._checks import as_scale, check_dtype, check_number, check_tensor, check_type, refuse
+from octad._format import Format, as_format, code_dtype, handle_of
+from octad._norm import check_norm
+from octad._qtensor import QTensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# Whether it is SiLU-multiply; a norm's weight, eps and residual.
+_Producer = tuple[bool, Tensor | None, float, Tensor | None]
+
+
+class QuantizeOptions(TypedDict, total=False):
+    """The keywords of `quantize`."""
+
+    scale: float | Tensor | None
+    amax_cap: float | None
+    scale_layout: str | None
+    row_counts: Tensor | None
+    offsets: Tensor | None
+    scale_dtype: torch.dtype | None
+    amax_floor: float | None
+    scale_floor: float | Tensor | None
+    truncate: bool
+    skip_non_finite: bool
+    out: QTensor | None
+
+
+_KEYWORDS = tuple(QuantizeOptions.__annotations__)
+
+
+def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[QuantizeOptions]") -> QTensor:
+    """Quantizes float32, float16 or bfloat16 `x`. A QTensor is dequantized to float32 first, and so rounded again.
+
+    Args:
+        scale: Makes it static: a number, or a tensor that broadcasts to `[..., row blocks, column blocks]`.
+        amax_cap, amax_floor: The range into which a block's largest magnitude is brought: from 1e-10 up by default.
+        scale_floor: The least that a dynamic scale may be; as `scale`. `out.scales` gives a running maximum.
+        scale_layout: `row` (the default), `column`, `tma`, `packed`, `swizzled` or `expert`.
+        scale_dtype: The type to which scales are rounded before the codes are made.
+        row_counts: `[E]` for `x` of `[E, M, K]`: only that many rows of each matrix are read and written. In the scale
+            layout `expert`, each expert's rows.
+        offsets: In the scale layout `expert`, each expert's first row and, without `row_counts`, the last one's end.
+        truncate: Rounds integer codes toward zero.
+        skip_non_finite: Leaves NaNs and infinities out of the scales. A NaN gets the code 0; an infinity saturates.
+        out: Is written and returned instead of a new QTensor.
+    """
+    if isinstance(x, QTensor):
+        x = x.dequantize()
+    check_tensor("quantize", "x", x)
+    if options:
+        return _quantize("quantize", x, x.shape, format, (False, None, 0.0, None), options)
+    format = as_format("quantize", "format", format)
+    codes, scales = _ops.quantize(x, handle_of(format))
+    return QTensor(codes, scales, format)
+
+
+def silu_mul_quantize(x: Tensor, format: Format | str, **options: "Unpack[QuantizeOptions]") -> QTensor:
+    """Quantizes `silu(gate) * up` of `x = [gate, up]`, both steps rounded to its dtype. Takes `quantize`'s keywords."""
+    operation = "silu_mul_quantize"
+    check_tensor(operation, "x", x)
+    shape = [*x.shape[:-1], x.shape[-1] // 2] if x.dim() else []
+    return _quantize(operation, x, shape, format, (True, None, 0.0, None), options)
+
+
+def rms_norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    format: Format | str,
+    *,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    **options: "Unpack[QuantizeOptions]",
+) -> QTensor:
+    """Quantizes `rms_norm(x, weight, eps=eps, residual=residual)`. Takes `quantize`'s keywords."""
+    operation = "rms_norm_quantize"
+    check_norm(operation, x, weight, eps, residual)
+    q = _quantize(operation, x, x.shape, format, (False, weight, eps, residual), options)
+    _ops.note_writes(residual)
+    return q
+
+
+def _quantize(
+    operation: str, x: Tensor, shape: Sequence[int], format: Format | str, producer: _Producer, options: QuantizeOptions
+) -> QTensor:
+    for keyword in options:
+        if keyword not in _KEYWORDS:
+            raise TypeError(f"{operation}() got an unexpected keyword argument {keyword!r}")
+    if len(shape) == 0:
+        refuse(operation, "x", "at least 1 dimension", "shape []")
+    format = as_format(operation, "format", format)
+    given = options.get("out")
+    if given is None:
+        out = _new_output(operation, shape, x.device, format, options)
+    else:
+        out = _checked_output(operation, given, format, options)
+    row_counts = None if out.scale_layout == "expert" else options.get("row_counts")
+    if row_counts is not None:
+        check_tensor(operation, "row_counts", row_counts, _layout.INDEX_DTYPES)
+    _ops.quantize_out(x, *producer, *_rule(operation, x.device, options), row_counts, *out._arguments())
+    if given is not None:
+        _ops.note_writes(given.codes, given.scales)
+    return out
+
+
+def _rule(operation: str, device: torch.device, options: QuantizeOptions) -> tuple[object, ...]:
+    scale = as_scale(operation, "scale", options.get("scale"), device)
+    scale_floor = as_scale(operation, "scale_floor", options.get("scale_floor"), device)
+    amax_floor, amax_cap = options.get("amax_floor"), options.get("amax_cap")
+    if amax_floor is not None:
+        check_number(operation, "amax_floor", amax_floor)
+    if amax_cap is not None:
+        check_number(operation, "amax_cap", amax_cap)
+    truncate, skip_non_finite = options.get("truncate", False), options.get("skip_non_finite", False)
+    check_type(operation, "truncate", truncate, bool, "True or False")
+    check_type(operation, "skip_non_finite", skip_non_finite, bool, "True or False")
+    return scale, scale_floor, amax_floor, amax_cap, truncate, skip_non_finite
+
+
+def _new_output(
+    operation: str, shape: Sequence[int], device: torch.device, format: Format, options: QuantizeOptions
+) -> QTensor:
+    layout, dtype, offsets = options.get("scale_layout"), options.get("scale_dtype"), options.get("offsets")
+    layout = "row" if layout is None else layout
+    row_counts = options.get("row_counts") if layout == "expert" else None
+    _layout.check_layout(operation, format, layout, len(shape))
+    _layout.check_experts(operation, layout, offsets, row_counts)
+    dtypes = _layout.stored_dtypes(format, layout)
+    dtype = dtypes[0] if dtype is None else dtype
+    check_dtype(operation, "scale_dtype", dtype, dtypes)
+    codes = torch.empty(shape, dtype=code_dtype(format), device=device)
+    scales = _layout.empty_scales(_layout.scales_shape(shape, format, layout), layout, dtype, device)
+    return QTensor(codes, scales, format, layout, offsets, row_counts)
+
+
+def _checked_output(operation: str, out: QTensor, format: Format, options: QuantizeOptions) -> QTensor:
+    """Refuses the keywords that `out` contradicts, or has settled."""
+    check_type(operation, "out", out, QTensor, "a QTensor")
+    if out.format != format:
+        refuse(operation, "out", f"format {format}", out.format)
+    layout, dtype = options.get("scale_layout"), options.get("scale_dtype")
+    if layout is not None and layout != out.scale_layout:
+        refuse(operation, "scale_layout", f"{out.scale_layout}, as out has", repr(layout))
+    if dtype is not None:
+        check_dtype(operation, "scale_dtype", dtype, (out.scales.dtype,))
+    if options.get("offsets") is not None:
+        refuse(operation, "offsets", "none beside out", "some")
+    if out.scale_layout == "expert" and options.get("row_counts") is not None:
+        refuse(operation, "row_counts", "none beside out in the scale layout expert", "some")
+    return out
