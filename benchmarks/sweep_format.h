@@ -2,9 +2,12 @@
 // `M N K KIND MICROSECONDS PLAN` for each timing.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <istream>
 #include <ostream>
 #include <string>
+#include <string_view>
 
 #include "cuda/sm90/plan.h"
 
@@ -25,20 +28,52 @@ inline std::istream& operator>>(std::istream& in, DeviceProperties& device) {
 
 namespace sm90 {
 
-/// A `layer` has bf16 activations and packed weights; a `product` has codes with row-major scales, and plain weights.
+/// A layer has bf16 activations and packed weights; the others have codes with row-major scales, and plain weights.
+struct Kind {
+  std::string_view name;
+  bool is_layer;
+  DType codes;
+  /// Of both operands; the activations' blocks have one row.
+  int block_cols;
+  int weight_block_rows;
+  Summing summing;
+};
+
+constexpr std::array kKinds = std::to_array<Kind>({
+    {"layer", true, DType::kE4M3, kBlockSize, kBlockSize, Summing::kE4M3},
+    {"product", false, DType::kE4M3, kBlockSize, kBlockSize, Summing::kE4M3},
+    {"fp8-rows", false, DType::kE4M3, kWholeExtent, 1, Summing::kE4M3},
+    {"fp8-64x64", false, DType::kE4M3, 64, 64, Summing::kE4M3Finely},
+    {"int8-rows", false, DType::kInt8, kWholeExtent, 1, Summing::kInt8Throughout},
+    {"int8-blocks", false, DType::kInt8, kBlockSize, kBlockSize, Summing::kInt8},
+});
+
+/// Of a problem that was read.
+inline const Kind& kind_of(const Problem& problem) {
+  return *std::ranges::find_if(kKinds, [&](const Kind& kind) {
+    return kind.is_layer == problem.has_packed_weights && kind.summing == problem.summing &&
+           (kind.block_cols == kWholeExtent) == problem.has_final_scales;
+  });
+}
+
 inline std::ostream& operator<<(std::ostream& out, const Problem& problem) {
-  return out << problem.m << ' ' << problem.n << ' ' << problem.k
-             << (problem.has_packed_weights ? " layer" : " product");
+  return out << problem.m << ' ' << problem.n << ' ' << problem.k << ' ' << kind_of(problem).name;
 }
 
 inline std::istream& operator>>(std::istream& in, Problem& problem) {
-  std::string kind;
-  in >> problem.m >> problem.n >> problem.k >> kind;
-  if (kind != "layer" && kind != "product") in.setstate(std::ios::failbit);
-  problem.has_packed_weights = kind == "layer";
+  std::string name;
+  in >> problem.m >> problem.n >> problem.k >> name;
+  const auto* kind = std::ranges::find(kKinds, name, &Kind::name);
+  if (kind == kKinds.end()) {
+    in.setstate(std::ios::failbit);
+    return in;
+  }
+  problem.has_packed_weights = kind->is_layer;
   problem.has_tma_output = problem.n % 8 == 0;
-  const Input codes = problem.m > 1 && problem.k > kBlockSize ? Input::kCodesWithScatteredScales : Input::kCodes;
-  problem.input = problem.has_packed_weights ? Input::kFusableFloats : codes;
+  problem.summing = kind->summing;
+  problem.has_final_scales = kind->block_cols == kWholeExtent;
+  const Input codes = problem.m > 1 && problem.k > kind->block_cols ? Input::kCodesWithScatteredScales : Input::kCodes;
+  problem.input = kind->is_layer ? Input::kFusableFloats : codes;
   return in;
 }
 

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/sm80/general.h"
 #include "cuda/sm90/cost.h"
@@ -70,10 +71,15 @@ class Arena {
 
 class Bench {
  public:
-  Bench(Arena& arena, cudaStream_t stream, int m, int n, int k, bool is_layer) : stream_(stream), queue_{stream, true} {
+  Bench(Arena& arena, cudaStream_t stream, const sm90::Problem& problem) : stream_(stream), queue_{stream, true} {
+    const sm90::Kind& kind = kind_of(problem);
+    const bool is_layer = kind.is_layer;
+    const int m = problem.m;
+    const int n = problem.n;
+    const int k = problem.k;
     const Matrix x = random(arena, m, k);
-    const ScaledMatrix a = quantized(arena, x, 1);
-    const ScaledMatrix w = quantized(arena, random(arena, n, k), kBlockSize);
+    const ScaledMatrix a = quantized(arena, x, kind, 1);
+    const ScaledMatrix w = quantized(arena, random(arena, n, k), kind, kind.weight_block_rows);
     expected_ = arena.matrix(DType::kBFloat16, m, n);
     sm80::launch_general({a, w, {}, expected_}, queue_);
 
@@ -89,7 +95,7 @@ class Bench {
       calls_.push_back({is_layer ? ScaledMatrix{x, {}} : a, copy, {}, out, is_layer});
     }
     launch_fence(queue_);
-    context_ = {stream, arena.take(staging_bytes(calls_[0].a))};
+    context_ = {stream, arena.take(staging_bytes(calls_[0]))};
     wrong_ = static_cast<int*>(arena.take(sizeof(int)));
   }
 
@@ -126,11 +132,12 @@ class Bench {
     return values;
   }
 
-  ScaledMatrix quantized(Arena& arena, const Matrix& x, int block_rows) const {
-    const ScaledMatrix q{arena.matrix(DType::kE4M3, x.rows, x.cols),
-                         arena.matrix(DType::kFloat32, ceil_div(x.rows, block_rows), ceil_div(x.cols, kBlockSize)),
-                         block_rows};
-    launch_quantize({{{x}}, q.stack()}, nullptr, {}, queue_);
+  ScaledMatrix quantized(Arena& arena, const Matrix& x, const sm90::Kind& kind, int block_rows) const {
+    const ScaledMatrix q{arena.matrix(kind.codes, x.rows, x.cols),
+                         arena.matrix(DType::kFloat32, ceil_div(x.rows, block_rows), ceil_div(x.cols, kind.block_cols)),
+                         block_rows, kind.block_cols};
+    const Quantization quantization{{{x}}, q.stack(), {kind.codes}};
+    launch_quantize(quantization, arena.take(quantize_workspace_bytes(quantization)), {}, queue_);
     return q;
   }
 
@@ -199,9 +206,9 @@ int main(int argc, char** argv) try {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreate(&stream), "create a stream");
   for (sm90::Problem problem; std::cin >> problem; arena.reset()) {
-    sweep(Bench(arena, stream, problem.m, problem.n, problem.k, problem.has_packed_weights), within);
+    sweep(Bench(arena, stream, problem), within);
   }
-  if (!std::cin.eof()) throw std::invalid_argument("expected lines of M N K layer, or M N K product");
+  if (!std::cin.eof()) throw std::invalid_argument("expected lines of M N K KIND");
 } catch (const std::exception& error) {
   std::cerr << "sweep_plans: " << error.what() << '\n';
   return 1;

@@ -31,7 +31,7 @@ add_library(octad_any_gpu OBJECT
   src/cuda/sm80/general.cu)
 
 # wgmma exists only in sm_90a, which older CMake cannot name.
-add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/kernel.cu)
+add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu)
 set_target_properties(octad_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(octad_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 

@@ -4,9 +4,8 @@
 #include <optional>
 
 #include "cuda/device.h"
-#include "cuda/quantize/kernels.h"
 #include "cuda/runtime.h"
-#include "cuda/sm80/general.h"
+#include "cuda/sm80/matmul.h"
 #include "cuda/sm90/matmul.h"
 #include "cuda/staging.h"
 
@@ -30,20 +29,30 @@ const sm90::Plan& remembered_plan(int device, const sm90::Problem& problem) {
   return replaced.plan;
 }
 
-// How a product runs: by a Hopper plan, or else on the general kernel.
+// How a product runs: by a Hopper plan, or else through mma.sync.
 struct Route {
   std::optional<sm90::Plan> plan;
   bool stages_input;
-  std::string_view why_general;
+  std::string_view why_sm80;
 };
 
 Route route_of(int device, const Product& product, const Context& context) {
-  if (!uses_sm90(properties(device))) return {std::nullopt, false, "the kernel family is sm80"};
-  if (const std::string_view obstacle = sm90::obstacle(product); !obstacle.empty()) {
-    return {std::nullopt, product.quantize_a && product.k() > 0, obstacle};
+  const bool is_sm90 = uses_sm90(properties(device));
+  const std::string_view obstacle = is_sm90 ? sm90::obstacle(product) : "the kernel family is sm80";
+  if (obstacle.empty()) {
+    const sm90::Plan& plan = remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
+    return {plan, plan.stages_input, {}};
   }
-  const sm90::Plan& plan = remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
-  return {plan, plan.stages_input, {}};
+  const DType codes = product.w.values.dtype;
+  const bool has_arithmetic = codes == DType::kInt8 || (is_sm90 && codes == DType::kE4M3);
+  return {std::nullopt, product.quantize_a && has_arithmetic && product.k() > 0, obstacle};
+}
+
+Product for_sm80(const Route& route, const Product& product, void* workspace) {
+  Product ready = product;
+  if (route.stages_input) ready.a = staged_activations(product, workspace);
+  ready.quantize_a = false;
+  return ready;
 }
 
 }  // namespace
@@ -53,7 +62,11 @@ std::string build_description() { return OCTAD_CUDA_BUILD; }
 std::string kernel_family(int device) { return uses_sm90(properties(device)) ? "sm90" : "sm80"; }
 
 size_t matmul_workspace_bytes(int device, const Product& product, const Context& context) {
-  return route_of(device, product, context).stages_input ? staging_bytes(product.a) : 0;
+  const Route route = route_of(device, product, context);
+  const size_t staging = route.stages_input ? staging_bytes(product) : 0;
+  if (route.plan) return staging;
+  return staging +
+         sm80::workspace_bytes(for_sm80(route, product, nullptr), properties(device), context.batch_invariant);
 }
 
 void matmul(int device, const Product& product, const Context& context) {
@@ -61,17 +74,25 @@ void matmul(int device, const Product& product, const Context& context) {
   const DeviceGuard guard(device);
   if (route.plan) return sm90::run(product, *route.plan, context);
   const Queue queue = queue_of(device, context);
-  Product ready = product;
-  if (route.stages_input) ready.a = stage_activations(product.a, product.m(), context.workspace, queue).a;
-  sm80::launch_general(ready, queue);
+  Context rest = context;
+  if (route.stages_input) {
+    stage_activations(product, {}, context.workspace, queue);
+    rest.workspace = static_cast<char*>(context.workspace) + staging_bytes(product);
+  }
+  sm80::matmul(for_sm80(route, product, context.workspace), properties(device), rest, queue);
 }
 
 std::string explain_matmul(int device, const Product& product, const Context& context) {
   const Route route = route_of(device, product, context);
-  std::string input = product.quantize_a && route.plan ? "; activations quantized inside it" : "";
-  if (route.stages_input)
+  std::string input;
+  if (product.quantize_a) input = route.plan ? "; activations quantized inside it" : "; activations left unquantized";
+  if (route.stages_input) {
     input = product.quantize_a ? "; activations quantized first" : "; activations rearranged first";
-  if (!route.plan) return "sm80 general: mma.sync, because " + std::string(route.why_general) + input;
+  }
+  if (!route.plan) {
+    return sm80::explain(for_sm80(route, product, nullptr), properties(device), context.batch_invariant) + input +
+           "; mma.sync, because " + std::string(route.why_sm80);
+  }
   return std::string(route.plan->tile().family == sm90::Family::kDecode ? "sm90 decode: " : "sm90 tiled: ") +
          sm90::describe(*route.plan) + input + "; the least estimated time of the " +
          (context.batch_invariant ? "batch-invariant" : "legal") + " plans";

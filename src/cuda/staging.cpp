@@ -1,50 +1,71 @@
 #include "cuda/staging.h"
 
+#include <algorithm>
+
 #include "cuda/alignment.h"
+#include "cuda/backend.h"
 
 namespace octad::cuda {
 namespace {
 
-bool keeps_its_codes(const Matrix& values) { return values.dtype == DType::kE4M3 && is_tma_addressable(values); }
+// The parts of a workspace, which may be null.
+struct Places {
+  Places(const Product& product, void* workspace) : end(reinterpret_cast<uintptr_t>(workspace)) {
+    const Matrix& values = product.a.values;
+    ScaledMatrix& a = staged.a;
+    a = product.a;
+    if (product.quantize_a)
+      a.block_rows = product.activations.block_rows, a.block_cols = product.activations.block_cols;
+    if (product.quantize_a || !is_tma_addressable(values)) {
+      const int64_t stride = round_up(values.cols, kBlockSize);
+      a.values = {take(values.rows * stride), product.w.values.dtype, values.rows, values.cols, stride};
+    }
+    // Scales are column-major: a product reads one block's scales for many tokens at once.
+    const int64_t rows = ceil_div(values.rows, a.block_rows);
+    const int64_t cols = ceil_div(values.cols, a.block_cols);
+    a.scales = {take(round_up(rows, 8) * cols * 4), DType::kFloat32, rows, cols, 1, round_up(rows, 8)};
+    counter_count = static_cast<int>(ceil_div(values.rows, 128) + 1);
+    staged.counters = static_cast<uint32_t*>(take(int64_t{counter_count} * 4));
+    if (product.quantize_a) {
+      quantizer = take(static_cast<int64_t>(quantize_workspace_bytes(product.activations.of(values, a))));
+    }
+  }
 
-int64_t code_bytes(const Matrix& values) {
-  return keeps_its_codes(values) ? 0 : values.rows * round_up(values.cols, kBlockSize);
-}
+  void* take(int64_t bytes) {
+    void* start = reinterpret_cast<void*>(end);
+    end += round_up(bytes, kWorkspaceAlignmentBytes);
+    return start;
+  }
 
-// Scales are column-major: a product reads one block's scales for many tokens at once.
-int64_t scale_stride(const Matrix& values) { return round_up(values.rows, 8); }
-int64_t scale_count(const Matrix& values) { return scale_stride(values) * ceil_div(values.cols, kBlockSize); }
-
-int64_t counter_count(const Matrix& values) { return ceil_div(values.rows, 128) + 1; }
+  Staged staged{};
+  int counter_count = 0;
+  void* quantizer = nullptr;
+  uintptr_t end;
+};
 
 }  // namespace
 
-size_t staging_bytes(const ScaledMatrix& a) {
-  return code_bytes(a.values) + scale_count(a.values) * sizeof(float) + counter_count(a.values) * sizeof(uint32_t);
-}
+size_t staging_bytes(const Product& product) { return Places(product, nullptr).end; }
 
-Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Queue& queue) {
-  const Matrix& values = a.values;
-  auto* scales = reinterpret_cast<float*>(static_cast<char*>(workspace) + code_bytes(values));
-  Staged staged{{{workspace, DType::kE4M3, values.rows, values.cols, round_up(values.cols, kBlockSize)},
-                 {scales, DType::kFloat32, ceil_div(values.rows, a.block_rows), ceil_div(values.cols, kBlockSize), 1,
-                  scale_stride(values)},
-                 a.block_rows},
-                reinterpret_cast<uint32_t*>(scales + scale_count(values))};
-  if (a.is_quantized()) {
-    if (keeps_its_codes(values)) {
-      staged.a.values = values;
-    } else {
-      launch_copy_codes(a, staged.a, queue);
-    }
-    launch_copy_scales(a.scales, staged.a.scales, queue);
+ScaledMatrix staged_activations(const Product& product, void* workspace) { return Places(product, workspace).staged.a; }
+
+Staged stage_activations(const Product& product, const Head& head, void* workspace, const Queue& queue) {
+  const Places places(product, workspace);
+  const Staged& staged = places.staged;
+  if (!product.quantize_a) {
+    if (staged.a.values.data != product.a.values.data) launch_copy_codes(product.a, staged.a, queue);
+    launch_copy_scales(product.a.scales, staged.a.scales, queue);
     return staged;
   }
-  Matrix head = values;
-  ScaledMatrix staged_head = staged.a;
-  head.rows = staged_head.values.rows = staged_head.scales.rows = rows;
-  const int cleared = rows < values.rows ? static_cast<int>(counter_count(values)) : 0;
-  launch_quantize({{{head}}, staged_head.stack()}, nullptr, {staged.counters, cleared}, queue);
+  Matrix floats = product.a.values;
+  ScaledMatrix codes = staged.a;
+  const bool is_part = head.rows < floats.rows || head.cols < floats.cols;
+  floats.rows = codes.values.rows = std::min(head.rows, floats.rows);
+  floats.cols = codes.values.cols = std::min(head.cols, floats.cols);
+  codes.scales.rows = ceil_div(floats.rows, codes.block_rows);
+  codes.scales.cols = ceil_div(floats.cols, codes.block_cols);
+  launch_quantize(product.activations.of(floats, codes), places.quantizer,
+                  {staged.counters, is_part ? places.counter_count : 0}, queue);
   return staged;
 }
 

@@ -1,5 +1,5 @@
-// Activations on their way through the workspace: codes with aligned rows, their scales, and counters for a product
-// that quantizes some of them itself.
+// Activations on their way through the workspace: codes with aligned rows, their scales, counters for a product that
+// quantizes some of them itself, and what the quantizer needs.
 #pragma once
 
 #include <cstddef>
@@ -10,17 +10,25 @@
 
 namespace octad::cuda {
 
-size_t staging_bytes(const ScaledMatrix& a);
+size_t staging_bytes(const Product& product);
 
 struct Staged {
   /// The operand to use instead of `a`.
   ScaledMatrix a;
-  /// Cleared by the quantizer: one for each 128 rows, and one more.
+  /// Cleared by the quantizer if it does only a head: one for each 128 rows, and one more.
   uint32_t* counters;
 };
 
-/// Quantizes the first `rows` of floats to `e4m3:1x128`, or copies the scales of codes, and the codes too if TMA cannot
-/// address them.
-Staged stage_activations(const ScaledMatrix& a, int64_t rows, void* workspace, const Queue& queue);
+/// Where `stage_activations` puts the operand.
+ScaledMatrix staged_activations(const Product& product, void* workspace);
+
+/// The first rows and columns of a matrix.
+struct Head {
+  int64_t rows = kWholeExtent;
+  int64_t cols = kWholeExtent;
+};
+
+/// Quantizes the `head` of floats, or copies the scales of codes, and the codes too if TMA cannot address them.
+Staged stage_activations(const Product& product, const Head& head, void* workspace, const Queue& queue);
 
 }  // namespace octad::cuda

@@ -1,4 +1,5 @@
-// Warpgroup matrix products of E4M3 tiles in shared memory, and the register budget of a warpgroup.
+// Warpgroup matrix products of 8-bit tiles in shared memory, and the register budget of a warpgroup. The type of
+// the sums says what the codes are: float for E4M3, int for int8.
 //
 // A product is 64 rows by N columns. Warp w holds rows 16w to 16w + 15, as N / 8 quads of registers: in quad q,
 // lane l has columns 8q + 2(l mod 4) and the next, first of row l / 4 and then of row l / 4 + 8.
@@ -25,29 +26,32 @@ namespace octad::cuda::ptx {
 #define OCTAD_REGISTERS_176 OCTAD_REGISTERS_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
 #define OCTAD_REGISTERS_192 OCTAD_REGISTERS_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
 
-#define OCTAD_QUAD(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define OCTAD_OPERANDS_8 OCTAD_QUAD(0)
-#define OCTAD_OPERANDS_16 OCTAD_OPERANDS_8, OCTAD_QUAD(4)
-#define OCTAD_OPERANDS_32 OCTAD_OPERANDS_16, OCTAD_QUAD(8), OCTAD_QUAD(12)
-#define OCTAD_OPERANDS_48 OCTAD_OPERANDS_32, OCTAD_QUAD(16), OCTAD_QUAD(20)
-#define OCTAD_OPERANDS_64 OCTAD_OPERANDS_48, OCTAD_QUAD(24), OCTAD_QUAD(28)
-#define OCTAD_OPERANDS_80 OCTAD_OPERANDS_64, OCTAD_QUAD(32), OCTAD_QUAD(36)
-#define OCTAD_OPERANDS_96 OCTAD_OPERANDS_80, OCTAD_QUAD(40), OCTAD_QUAD(44)
-#define OCTAD_OPERANDS_112 OCTAD_OPERANDS_96, OCTAD_QUAD(48), OCTAD_QUAD(52)
-#define OCTAD_OPERANDS_128 OCTAD_OPERANDS_112, OCTAD_QUAD(56), OCTAD_QUAD(60)
-#define OCTAD_OPERANDS_144 OCTAD_OPERANDS_128, OCTAD_QUAD(64), OCTAD_QUAD(68)
-#define OCTAD_OPERANDS_160 OCTAD_OPERANDS_144, OCTAD_QUAD(72), OCTAD_QUAD(76)
-#define OCTAD_OPERANDS_176 OCTAD_OPERANDS_160, OCTAD_QUAD(80), OCTAD_QUAD(84)
-#define OCTAD_OPERANDS_192 OCTAD_OPERANDS_176, OCTAD_QUAD(88), OCTAD_QUAD(92)
+#define OCTAD_QUAD(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define OCTAD_OPERANDS_8(c) OCTAD_QUAD(c, 0)
+#define OCTAD_OPERANDS_16(c) OCTAD_OPERANDS_8(c), OCTAD_QUAD(c, 4)
+#define OCTAD_OPERANDS_32(c) OCTAD_OPERANDS_16(c), OCTAD_QUAD(c, 8), OCTAD_QUAD(c, 12)
+#define OCTAD_OPERANDS_48(c) OCTAD_OPERANDS_32(c), OCTAD_QUAD(c, 16), OCTAD_QUAD(c, 20)
+#define OCTAD_OPERANDS_64(c) OCTAD_OPERANDS_48(c), OCTAD_QUAD(c, 24), OCTAD_QUAD(c, 28)
+#define OCTAD_OPERANDS_80(c) OCTAD_OPERANDS_64(c), OCTAD_QUAD(c, 32), OCTAD_QUAD(c, 36)
+#define OCTAD_OPERANDS_96(c) OCTAD_OPERANDS_80(c), OCTAD_QUAD(c, 40), OCTAD_QUAD(c, 44)
+#define OCTAD_OPERANDS_112(c) OCTAD_OPERANDS_96(c), OCTAD_QUAD(c, 48), OCTAD_QUAD(c, 52)
+#define OCTAD_OPERANDS_128(c) OCTAD_OPERANDS_112(c), OCTAD_QUAD(c, 56), OCTAD_QUAD(c, 60)
+#define OCTAD_OPERANDS_144(c) OCTAD_OPERANDS_128(c), OCTAD_QUAD(c, 64), OCTAD_QUAD(c, 68)
+#define OCTAD_OPERANDS_160(c) OCTAD_OPERANDS_144(c), OCTAD_QUAD(c, 72), OCTAD_QUAD(c, 76)
+#define OCTAD_OPERANDS_176(c) OCTAD_OPERANDS_160(c), OCTAD_QUAD(c, 80), OCTAD_QUAD(c, 84)
+#define OCTAD_OPERANDS_192(c) OCTAD_OPERANDS_176(c), OCTAD_QUAD(c, 88), OCTAD_QUAD(c, 92)
 
 /// `d = a @ b.T`, or `d += a @ b.T`, over 32 terms.
-#define OCTAD_DEFINE_WGMMA(N)                                                                              \
-  __device__ __forceinline__ void wgmma(float (&d)[(N) / 2], uint64_t a, uint64_t b, int accumulate) {     \
+#define OCTAD_DEFINE_WGMMA_OF(N, Sum, constraint, types, signs)                                            \
+  __device__ __forceinline__ void wgmma(Sum (&d)[(N) / 2], uint64_t a, uint64_t b, int accumulate) {       \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"                                                 \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" OCTAD_REGISTERS_##N "}, "    \
-                 "%0, %1, p, 1, 1; }"                                                                      \
-                 : "+l"(a), "+l"(b), "+r"(accumulate), OCTAD_OPERANDS_##N);                                \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32." types " {" OCTAD_REGISTERS_##N "}, "        \
+                 "%0, %1, p" signs "; }"                                                                   \
+                 : "+l"(a), "+l"(b), "+r"(accumulate), OCTAD_OPERANDS_##N(constraint));                    \
   }
+#define OCTAD_DEFINE_WGMMA(N)                                         \
+  OCTAD_DEFINE_WGMMA_OF(N, float, "+f", "f32.e4m3.e4m3", ", 1, 1")    \
+  OCTAD_DEFINE_WGMMA_OF(N, int, "+r", "s32.s8.s8", "")
 // clang-format on
 
 OCTAD_DEFINE_WGMMA(8)
@@ -69,16 +73,16 @@ OCTAD_DEFINE_WGMMA(192)
 __device__ __forceinline__ uint32_t tile_handle(uint32_t address) { return (address & 0x3ffff) >> 4; }
 constexpr int kHandlesPerRow = 128 / 16;
 
-/// Starts `d = a @ b.T` over the 128 terms of two tiles.
-template <int kRegisters>
-__device__ __forceinline__ void start_product(float (&d)[kRegisters], uint32_t a_handle, uint32_t b_handle) {
+/// Starts `d = a @ b.T`, or with `kAdds` `d += a @ b.T`, over `kTerms` of two tiles. A handle counts 16 terms.
+template <int kTerms = 128, bool kAdds = false, class Sum, int kRegisters>
+__device__ __forceinline__ void start_product(Sum (&d)[kRegisters], uint32_t a_handle, uint32_t b_handle) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (uint32_t step = 0; step < 4; ++step) {
+  for (uint32_t step = 0; step < kTerms / 32; ++step) {
     wgmma(d, kSwizzle128 | kEightRowsApart | (a_handle + 2 * step),
-          kSwizzle128 | kEightRowsApart | (b_handle + 2 * step), static_cast<int>(step));
+          kSwizzle128 | kEightRowsApart | (b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -94,6 +98,12 @@ template <int kRegisters>
 __device__ __forceinline__ void claim(float (&d)[kRegisters]) {
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void claim(int (&d)[kRegisters]) {
+#pragma unroll
+  for (int& value : d) asm volatile("" : "+r"(value)::"memory");
 }
 
 template <int kRegisters>

@@ -38,7 +38,7 @@ class Estimate {
     const double start =
         own_.start + late_share_ * own_.late_start + (plan_.sharing == Sharing::kNone ? 0 : costs_.start_of_pair);
     const double first_loads = plan_.tile().tokens > 2 * kStripRows ? costs_.start_of_two_strips : 0;
-    const double chain = start + first_loads + staging() + smooth_max(busiest_sm(), l2()) + ending();
+    const double chain = start + first_loads + staging() + rolling_stall() + smooth_max(busiest_sm(), l2()) + ending();
     const double streaming = memory();
     return smooth_max(chain, streaming) + own_.share_of_lesser_bound * std::min(chain, streaming);
   }
@@ -67,9 +67,28 @@ class Estimate {
                                                                  : 1;
     // The longer a row of scales, the fewer of them L1 keeps.
     const double scattered = is_scattered ? tokens / double{kBlockSize} * std::min(problem_.k / 8192.0, 1.0) : 0;
-    return (own_.step + tile_share_ * own_.step_per_128x128) * (shape_factor) +
+    return (own_.step + tile_share_ * own_.step_per_128x128) * shape_factor * summing_factor() +
            layout.weight_scales() * layout.strips_per_group() * costs_.step_per_weight_scale +
            scattered * own_.step_extra;
+  }
+
+  [[nodiscard]] double summing_factor() const {
+    switch (plan_.summing) {
+      case Summing::kE4M3: return plan_.has_final_scales ? costs_.step_without_scales_factor : 1;
+      case Summing::kInt8Throughout: return costs_.step_of_int8_throughout_factor;
+      case Summing::kInt8: return costs_.step_of_int8_factor;
+      default: return costs_.step_of_fine_factor;
+    }
+  }
+
+  // Where the head ends, the first tiles wait for the rest of their tokens.
+  [[nodiscard]] double rolling_stall() const {
+    if (!plan_.tile().rolls || plan_.head_blocks == steps_) return 0;
+    const int rounds = (steps_ - plan_.head_blocks) / TiledLayout::kRollingBlocks;
+    const double tokens_per_warp = std::ceil(plan_.head_tokens / (4.0 * plan_.blocks));
+    const double quantizing =
+        costs_.rolling_start + tokens_per_warp * (costs_.rolling_token + rounds * costs_.rolling_round);
+    return std::max(quantizing - plan_.head_blocks * arithmetic_step(), 0.0);
   }
 
   [[nodiscard]] double busiest_sm() const {
@@ -114,8 +133,10 @@ class Estimate {
   [[nodiscard]] double staging() const {
     if (!plan_.stages_input) return 0;
     if (problem_.input == Input::kCodesWithScatteredScales) return costs_.staging_of_scales;
-    const double later = plan_.tile().rolls ? problem_.m - plan_.head_tokens : 0;
-    const double bytes = 3.0 * problem_.k * (problem_.m - later * (1 - costs_.rolling_share));
+    const double all = static_cast<double>(problem_.m) * problem_.k;
+    const double head =
+        plan_.tile().rolls ? static_cast<double>(plan_.head_tokens) * plan_.head_blocks * kBlockSize : all;
+    const double bytes = 3 * (head + (all - head) * costs_.rolling_share);
     return costs_.staging + bytes / device_.memory_bytes_per_us * costs_.staging_time_factor;
   }
 

@@ -74,6 +74,15 @@ struct Costs {
   double preloaded_share_while_staging = 3.78;
   double store_per_128x128 = 1.1;
   double last_store_per_128x128 = 0.898;
+  // The time in which the quantizing warps finish the first tiles' tokens.
+  double rolling_start = 1;
+  double rolling_token = 1;
+  double rolling_round = 1.3;
+  // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
+  double step_without_scales_factor = 0.98;
+  double step_of_int8_throughout_factor = 0.93;
+  double step_of_int8_factor = 1.4;
+  double step_of_fine_factor = 2.5;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.

@@ -1,4 +1,4 @@
-// The block-FP8 product on Hopper, from checked operands to launches.
+// The 8-bit products on Hopper, from checked operands to launches.
 #pragma once
 
 #include <cstddef>

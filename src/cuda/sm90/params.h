@@ -12,10 +12,11 @@
 
 namespace octad::cuda::sm90 {
 
-/// For a kernel that quantizes the tokens from `first_token` on into `a` (tiled/rolling.cuh).
+/// For a kernel that quantizes into `a` all but the first `head_blocks` of the first `head_tokens` (tiled/rolling.cuh).
 struct Rolling {
   Matrix floats;
-  int first_token;
+  int head_tokens;
+  int head_blocks;
   /// Tokens claimed, then for each tile of tokens how many are written.
   uint32_t* counters;
 };
@@ -32,12 +33,14 @@ struct Bands {
 
 /// An operand's scales, in the terms in which a kernel addresses them.
 struct ScaleSource {
+  /// Null if there are none.
   const char* data;
   int64_t block_stride_bytes;
   uint32_t row_stride_bytes;
   int last_row;
-  /// From a row of the operand to its row of scales.
-  int shift;
+  /// From a row of the operand to its row of scales, and from a column to its block.
+  uint8_t shift;
+  uint8_t col_shift;
 
   /// Rows beyond the operand get the last one's.
   [[nodiscard]] OCTAD_INLINE const char* at(int row, int block) const {
@@ -67,10 +70,16 @@ struct KernelParams {
   bool reads_weights_once;
   /// The scales of each four tokens, the last four too, are one aligned run.
   bool has_scale_runs;
+  /// Of either operand.
+  bool has_loop_scales;
+  bool has_final_scales;
+  /// For fine summing: the runs of terms in a stage.
+  uint8_t runs;
   /// Null if the weights are not packed.
   const uint8_t* packed_weights;
   int padded_rows;
   Bands bands;
+  /// An operand has its scales either here, for the main loop, or among the final ones. `last_row` is always set.
   ScaleSource token_scales;
   ScaleSource weight_scales;
 
@@ -78,6 +87,8 @@ struct KernelParams {
   Matrix bias;
   Matrix out;
   Rolling rolling;
+  ScaleSource final_token_scales;
+  ScaleSource final_weight_scales;
 
   /// Unless the weights are packed.
   CodeMaps weight_maps{};
@@ -88,8 +99,9 @@ struct KernelParams {
 
 using Kernel = void (*)(KernelParams);
 
-/// The compiled kernel for an entry of `kTiles` of that family.
-Kernel decode_kernel(int instance, DType activations);
+/// The compiled kernel for an entry of `kTiles` of that family, or null.
+Kernel decode_kernel(int instance, Summing summing, DType activations);
+template <Summing kSumming>
 Kernel tiled_kernel(int instance);
 
 /// `Instances::get<instance>()`, for an instance that is known only at run time.

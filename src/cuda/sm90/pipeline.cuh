@@ -68,7 +68,7 @@ __device__ __forceinline__ void prefetch_side_operands(const KernelParams& p, in
   const int row = first_row + min(lane_index() % 4 * kBlockSize, rows - 1);
   // Eight scales share a sector.
 #pragma unroll 1
-  for (int block = lane_index() / 4 * 8; block < range.count + 7; block += 64) {
+  for (int block = lane_index() / 4 * 8; p.weight_scales.data != nullptr && block < range.count + 7; block += 64) {
     ptx::prefetch_line(p.weight_scales.at(row, range.first + min(block, range.count - 1)));
   }
   if (p.bias.rows != 0) {

@@ -18,7 +18,8 @@ bool has_usable_codes(const Problem& problem) {
 }
 
 TiledLayout tiled_layout(const Plan& plan) {
-  return {plan.tile().tokens, plan.rows, plan.tile().rolls, plan.stages, plan.is_persistent};
+  return {plan.tile().tokens, plan.rows,          plan.tile().rolls,    is_fine(plan.summing),
+          plan.stages,        plan.is_persistent, plan.has_final_scales};
 }
 
 int blocks_by_registers(const Plan& plan) {
@@ -50,7 +51,7 @@ void add_ring_depths(std::vector<Plan>& plans, Plan plan, int useful, int least,
 
 // Splitting K is for filling the GPU, so it stops at two blocks per SM.
 int most_splits(const Problem& problem, int64_t tiles, const DeviceProperties& device) {
-  if (problem.batch_invariant) return 1;
+  if (problem.batch_invariant && problem.summing != Summing::kInt8Throughout) return 1;
   const int by_room = static_cast<int>(2 * int64_t{device.sm_count} / tiles);
   return std::clamp(std::min(by_room, ceil_div(problem.k, kBlockSize)), 1, kMaxClusterBlocks);
 }
@@ -67,7 +68,9 @@ void add_decode_plans(std::vector<Plan>& plans, int instance, const Problem& pro
                       .rows = rows,
                       .splits = splits,
                       .blocks = tiles * splits,
-                      .stages_input = problem.input == Input::kStaged};
+                      .stages_input = problem.input == Input::kStaged,
+                      .summing = problem.summing,
+                      .has_final_scales = problem.has_final_scales};
       add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
     }
   }
@@ -83,34 +86,63 @@ void add_summing_plans(std::vector<Plan>& plans, Plan plan, const Problem& probl
   }
 }
 
+// The quantizing warps must finish the first tiles' tokens while the head is multiplied, so a few lengths of it are
+// tried. What is left of a token is whole rounds for a warp.
+void add_heads(std::vector<Plan>& plans, Plan plan, const Problem& problem) {
+  constexpr int kShortestHead = 8;
+  constexpr int kLengths = 3;
+  constexpr int kRound = TiledLayout::kRollingBlocks;
+  const int k_blocks = problem.k / kBlockSize;
+  plan.head_blocks = k_blocks;
+  if (plan.head_tokens < problem.m) plans.push_back(plan);
+  for (int i = 0; i < kLengths; ++i) {
+    plan.head_blocks = kShortestHead + (k_blocks + kRound - kShortestHead) % kRound + i * kRound;
+    if (plan.head_blocks < k_blocks) plans.push_back(plan);
+  }
+}
+
 void add_storing_plans(std::vector<Plan>& plans, Plan plan, const Problem& problem, const DeviceProperties& device) {
   const int64_t tiles = count_tiles(problem, plan);
   const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
   const int unit_tokens = plan.tile().tokens * (plan.sharing == Sharing::kWeights ? 2 : 1);
-  if (plan.tile().rolls) {
-    // The first band is as low as keeps every block busy, and is all that must be quantized ahead.
-    const int wave_tokens = ceil_div(resident, ceil_div(problem.n, plan.rows)) * plan.tile().tokens;
-    plan.head_tokens = plan.band_tokens = round_up(std::max(wave_tokens, plan.band_tokens / 2), unit_tokens);
-    if (plan.head_tokens >= problem.m) return;
-  } else if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
+  std::vector<Plan> found;
+  if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
     Plan at_once = plan;
     at_once.blocks = static_cast<int>(tiles);
+    at_once.head_tokens = problem.m;
     // Pairs that share weights then have neighbours that share tokens.
     if (plan.sharing == Sharing::kWeights) at_once.band_tokens = unit_tokens;
-    add_ring_depths(plans, at_once, ceil_div(problem.k, kBlockSize), kMinStages, device);
+    add_ring_depths(found, at_once, ceil_div(problem.k, kBlockSize), kMinStages, device);
+  }
+  if (plan.tile().rolls) {
+    // The first band is as low as keeps every block busy, and is all that must be started ahead.
+    const int wave_tokens = ceil_div(resident, ceil_div(problem.n, plan.rows)) * plan.tile().tokens;
+    plan.band_tokens = round_up(std::max(wave_tokens, plan.band_tokens / 2), unit_tokens);
+    plan.head_tokens = std::min(plan.band_tokens, problem.m);
   }
   plan.is_persistent = true;
   plan.blocks = resident;
-  if (tiles > resident && fit_stages(plan, kMaxStages, 1, device)) plans.push_back(plan);
+  if (tiles > resident && fit_stages(plan, kMaxStages, 1, device)) found.push_back(plan);
+  for (const Plan& each : found) {
+    if (each.tile().rolls) {
+      add_heads(plans, each, problem);
+    } else {
+      plans.push_back(each);
+    }
+  }
 }
 
 void add_tiled_plans(std::vector<Plan>& plans, int instance, bool stages_input, const Problem& problem,
                      const DeviceProperties& device) {
   const Tile& tile = kTiles.at(instance);
-  Plan plan{.instance = instance, .rows = tile.rows, .stages_input = stages_input};
+  Plan plan{.instance = instance,
+            .rows = tile.rows,
+            .stages_input = stages_input,
+            .summing = problem.summing,
+            .has_final_scales = problem.has_final_scales};
   const bool is_half_empty = tile.tokens > kStripRows && problem.m <= tile.tokens / 2;
-  const bool can_roll =
-      problem.input == Input::kFusableFloats && problem.k % kBlockSize == 0 && problem.k >= 4 * kBlockSize;
+  const bool can_roll = problem.input == Input::kFusableFloats && !problem.has_final_scales &&
+                        problem.k % kBlockSize == 0 && problem.k >= 4 * kBlockSize;
   if (is_half_empty || (tile.rolls && !can_roll) || count_tiles(problem, plan) >= kMaxTiles) return;
 
   if (!tile.rolls) add_summing_plans(plans, plan, problem, device);
@@ -130,7 +162,8 @@ int Plan::threads() const {
 }
 
 int Plan::shared_bytes() const {
-  return tile().family == Family::kDecode ? DecodeLayout{rows, stages}.bytes() : tiled_layout(*this).bytes();
+  return tile().family == Family::kDecode ? DecodeLayout{rows, stages, has_final_scales}.bytes()
+                                          : tiled_layout(*this).bytes();
 }
 
 int Plan::blocks_per_sm(const DeviceProperties& device) const {
@@ -146,6 +179,7 @@ int64_t count_tiles(const Problem& problem, const Plan& plan) {
 std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device) {
   std::vector<Plan> plans;
   for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {
+    if (problem.summing > kTiles.at(instance).last_summing) continue;
     if (kTiles.at(instance).family == Family::kDecode) {
       add_decode_plans(plans, instance, problem, device);
       continue;
@@ -168,7 +202,10 @@ std::string describe(const Plan& plan) {
   std::string text = std::to_string(plan.blocks) + (plan.is_persistent ? " persistent" : "") + " blocks of " +
                      std::to_string(plan.tile().tokens) + " tokens by " + std::to_string(plan.rows) + " rows, " +
                      std::to_string(plan.stages) + " stages";
-  if (plan.tile().rolls) text += ", quantizing from token " + std::to_string(plan.head_tokens) + " on";
+  if (plan.tile().rolls) {
+    text += ", quantizing all but " + std::to_string(plan.head_blocks * kBlockSize) + " terms of " +
+            std::to_string(plan.head_tokens) + " tokens";
+  }
   if (plan.splits > 1) text += ", K split " + std::to_string(plan.splits) + " ways";
   if (plan.sharing == Sharing::kTokens) text += ", tokens multicast";
   if (plan.sharing == Sharing::kWeights) text += ", weights multicast";

@@ -16,7 +16,7 @@ enum class Input : uint8_t {
   kCodes,
   /// The same, but a block's scales for neighbouring tokens lie apart. A kernel ahead may bring them together.
   kCodesWithScatteredScales,
-  /// 16-bit floats that a decode kernel can quantize itself.
+  /// 16-bit floats that a product can quantize itself, to `e4m3:1x128`.
   kFusableFloats,
   /// Anything else: a kernel ahead of the product quantizes or realigns it.
   kStaged,
@@ -32,6 +32,9 @@ struct Problem {
   /// The output is 16-bit and TMA can address it.
   bool has_tma_output = false;
   bool batch_invariant = false;
+  Summing summing = Summing::kE4M3;
+  /// An operand has scales that do not change along K.
+  bool has_final_scales = false;
 
   bool operator==(const Problem&) const = default;
 };
@@ -54,11 +57,16 @@ struct Plan {
   /// A kernel ahead of the product writes the activations to the workspace; only the scales of those with scattered
   /// ones.
   bool stages_input = false;
+  /// The problem's.
+  Summing summing = Summing::kE4M3;
+  bool has_final_scales = false;
 
   /// Tokens in a band of the schedule (tiled/schedule.cuh).
   int band_tokens = 2048;
-  /// For a kernel that quantizes the later tokens itself: how many the kernel ahead does.
+  /// For a kernel that quantizes the later activations itself: the tokens that the kernel ahead does, and how many
+  /// of their blocks of terms.
   int head_tokens = 0;
+  int head_blocks = 0;
 
   [[nodiscard]] const Tile& tile() const { return kTiles.at(instance); }
   [[nodiscard]] int cluster_blocks() const { return sharing == Sharing::kNone ? splits : 2; }
@@ -70,8 +78,8 @@ struct Plan {
 /// The tiles that the plan computes: each part of K counts, and so does a pair's tile beyond the matrix.
 int64_t count_tiles(const Problem& problem, const Plan& plan);
 
-/// Every plan that computes the problem rightly. In batch-invariant mode none splits K, and then all give the same
-/// bits.
+/// Every plan that computes the problem rightly. In batch-invariant mode none splits a sum of floats along K, and then
+/// all give the same bits.
 std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device);
 
 /// The legal plan with the least estimated time (cost.h).

@@ -14,12 +14,12 @@
 #include "cuda/elements.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/final_scales.cuh"
 
 namespace octad::cuda::sm90 {
 
-/// A warp's fragment has `kQuads` quads.
-template <int kConsumerThreads, int kQuads>
+/// A warp's fragment has `kQuads` quads. Integer sums travel as the bits of floats, and are added as integers.
+template <int kConsumerThreads, int kQuads, class Sum>
 class SplitSum {
  public:
   static constexpr int kParcelQuads = kQuads % kMaxParcelQuads == 0 ? kMaxParcelQuads : kQuads % 2 == 0 ? 2 : 1;
@@ -42,7 +42,7 @@ class SplitSum {
     ptx::meet_cluster();
   }
 
-  __device__ __forceinline__ void contribute(int fragment, const float (&sums)[4 * kQuads]) const {
+  __device__ __forceinline__ void contribute(int fragment, const Sum (&sums)[4 * kQuads]) const {
 #pragma unroll
     for (int i = 0; i < kFragmentParcels; ++i) {
       const int parcel = fragment * kFragmentParcels + i;
@@ -51,7 +51,7 @@ class SplitSum {
       const uint32_t address = slots_ + (slot * splits_ + rank_) * kParcelBytes;
       const auto part = [&](int quad) {
         const int first = 4 * (i * kParcelQuads + quad);
-        return swap_neighbours({sums[first], sums[first + 1], sums[first + 2], sums[first + 3]});
+        return swap_neighbours(bit_cast<float4>(Quad{sums[first], sums[first + 1], sums[first + 2], sums[first + 3]}));
       };
       if (owner == rank_) {
 #pragma unroll
@@ -81,11 +81,11 @@ class SplitSum {
         if (rank >= splits_) break;
 #pragma unroll
         for (int quad = 0; quad < kParcelQuads; ++quad) {
-          totals[quad] = add(totals[quad], ptx::load_float4(parts + rank * kParcelBytes + quad * kQuadBytes));
+          totals[quad] = add_sums(totals[quad], ptx::load_float4(parts + rank * kParcelBytes + quad * kQuadBytes));
         }
       }
 #pragma unroll
-      for (float4& total : totals) total = swap_neighbours(total);
+      for (float4& total : totals) total = swap_neighbours(values_of(total));
       const uint32_t parcel = slot * splits_ + rank_;
       finish(static_cast<int>(parcel / kFragmentParcels), static_cast<int>(parcel % kFragmentParcels) * kParcelQuads,
              totals);
@@ -93,6 +93,7 @@ class SplitSum {
   }
 
  private:
+  using Quad = std::conditional_t<std::is_same_v<Sum, int>, int4, float4>;
   static constexpr int kFragmentParcels = kQuads / kParcelQuads;
   static constexpr int kParcelBytes = kParcelQuads * kQuadBytes;
 
@@ -100,6 +101,17 @@ class SplitSum {
   // share a register bank with the partial sum that the main loop adds to it, and every such addition would take twice
   // as long.
   static __device__ __forceinline__ float4 swap_neighbours(float4 v) { return {v.y, v.x, v.w, v.z}; }
+
+  static __device__ __forceinline__ float4 add_sums(float4 left, float4 right) {
+    const auto a = bit_cast<Quad>(left);
+    const auto b = bit_cast<Quad>(right);
+    return bit_cast<float4>(Quad{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
+  }
+
+  static __device__ __forceinline__ float4 values_of(float4 bits) {
+    const auto q = bit_cast<Quad>(bits);
+    return {static_cast<float>(q.x), static_cast<float>(q.y), static_cast<float>(q.z), static_cast<float>(q.w)};
+  }
 
   // By `splits_`; exact below 8192.
   __device__ __forceinline__ int divide(int value) const { return static_cast<int>(value * inverse_ >> 16); }
@@ -112,9 +124,9 @@ class SplitSum {
   int owned_;
 };
 
-/// Adds the bias to a grid of pairs of sums, and stores it. Pair [i][j] belongs at `token + 8i` and `col + 8j`.
+/// Finishes a grid of pairs of sums, and stores it. Pair [i][j] belongs at `token + 8i` and `col + 8j`.
 template <int kDown, int kAcross>
-__device__ __forceinline__ void store_pairs(const KernelParams& p, int token, int col,
+__device__ __forceinline__ void store_pairs(const KernelParams& p, const FinalScales& scales, int token, int col,
                                             float2 (&pairs)[kDown][kAcross]) {
   const Matrix& out = p.out;
   const auto for_each = [&](const auto& visit) {
@@ -124,6 +136,13 @@ __device__ __forceinline__ void store_pairs(const KernelParams& p, int token, in
       for (int j = 0; j < kAcross; ++j) visit(8 * i, 8 * j, pairs[i][j]);
     }
   };
+  if (p.has_final_scales) {
+    for_each([&](int down, int across, float2& pair) {
+      const float token_scale = scales.of_token(token + down);
+      const float2 row_scales = scales.of_rows(col + across);
+      pair = {scales.apply(pair.x, row_scales.x, token_scale), scales.apply(pair.y, row_scales.y, token_scale)};
+    });
+  }
   if (p.bias.rows != 0) {
     for_each([&](int, int across, float2& pair) { pair = with_bias(pair, p.bias, col + across); });
   }

@@ -80,11 +80,12 @@ __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab&
   });
 }
 
-/// Streams rows of any matrix that TMA addresses, once `wait()` has returned; the tokens of a tiled kernel too.
-template <bool kToPair, bool kIsPaced, class Wait>
+/// Streams rows of any matrix that TMA addresses, once the kernel ahead has finished; the tokens of a tiled kernel too.
+/// Calls `before(col)` ahead of each stage, and once more.
+template <bool kToPair, bool kIsPaced, class Before>
 __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMaps& maps, int matrix_rows,
                                              bool is_read_once, const Slab& whole, const KRange& range, Ring& ring,
-                                             const Wait& wait) {
+                                             const Before& before) {
   const Slab slab = kToPair ? whole.own_half() : whole;
   // Not by comparing `rows_within`: ptxas 13.0 folds that comparison into the clamp, and gets it wrong.
   const bool has_rows = slab.first_row < matrix_rows;
@@ -92,10 +93,12 @@ __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMa
   if (has_rows) ptx::prefetch_map(map);
   const uint64_t policy = ptx::cache_policy(is_read_once);
   int col = range.first * kBlockSize;
-  wait();
+  ptx::wait_for_previous_kernel();
+  before(col);
   fill_stages<kIsPaced>(p, slab, whole.rows_within(matrix_rows), range.count, ring, [&](ptx::Destination to) {
     if (has_rows) ptx::load_box<kToPair>(to, map, slab.first_row, col, policy);
     col += kBlockSize;
+    before(col);
   });
 }
 
@@ -106,7 +109,7 @@ __device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab
                                                Ring& ring) {
   if (p.packed_weights != nullptr) return stream_packed<kPanels, kToPair, kIsPaced>(p, slab, range, ring);
   stream_boxes<kToPair, kIsPaced>(p, p.weight_maps, p.weight_scales.last_row + 1, p.reads_weights_once, slab, range,
-                                  ring, [] { ptx::wait_for_previous_kernel(); });
+                                  ring, [](int /*col*/) {});
 }
 
 }  // namespace octad::cuda::sm90

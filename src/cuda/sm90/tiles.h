@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/device_properties.h"
 #include "formats/block_scale.h"
@@ -18,29 +19,57 @@ enum class Family : uint8_t {
   kTiled,
 };
 
+/// What a main loop multiplies, and when it moves the tensor cores' sums to float32.
+enum class Summing : uint8_t {
+  /// Every 128 terms, under a scale for each token and for each 128 weight rows.
+  kE4M3,
+  /// Only at the end: no scale changes along K.
+  kInt8Throughout,
+  /// As `kE4M3`.
+  kInt8,
+  /// Every 32, 64 or 128 terms, under a scale for each token and each weight row.
+  kE4M3Finely,
+  kInt8Finely,
+};
+
+OCTAD_INLINE constexpr bool is_fine(Summing summing) { return summing >= Summing::kE4M3Finely; }
+
+/// What the tensor cores add up in, and what the main loop does.
+template <Summing kSumming>
+using PartialSum = std::conditional_t<kSumming == Summing::kE4M3 || kSumming == Summing::kE4M3Finely, float, int>;
+template <Summing kSumming>
+using TotalSum = std::conditional_t<kSumming == Summing::kInt8Throughout, int, float>;
+
 /// What one block computes: `tokens` by `rows` of the weights. A decode kernel takes any multiple of 16 up to `rows`.
 struct Tile {
   Family family;
   int tokens;
   int rows;
-  /// Has a warpgroup that quantizes later tokens while the others multiply earlier ones.
+  /// It is compiled for each `Summing` up to this one.
+  Summing last_summing;
+  /// Has a warpgroup that quantizes later activations while the others multiply earlier ones.
   bool rolls = false;
 };
 
 // clang-format off
-constexpr std::array kTiles = std::to_array<Tile>({
-    {Family::kDecode, 8, 128}, {Family::kDecode, 16, 128}, {Family::kDecode, 32, 128},
+constexpr std::array kTiles = [] {
+  using enum Family;
+  using enum Summing;
+  return std::to_array<Tile>({
+      {kDecode, 8, 128, kInt8}, {kDecode, 16, 128, kInt8}, {kDecode, 32, 128, kInt8},
 
-    {Family::kTiled, 64, 32}, {Family::kTiled, 64, 48}, {Family::kTiled, 64, 64},
-    {Family::kTiled, 64, 96}, {Family::kTiled, 64, 112}, {Family::kTiled, 64, 128},
+      {kTiled, 64, 32, kInt8Throughout}, {kTiled, 64, 48, kInt8Throughout}, {kTiled, 64, 64, kInt8Finely},
+      {kTiled, 64, 96, kInt8Throughout}, {kTiled, 64, 112, kInt8Throughout}, {kTiled, 64, 128, kInt8},
 
-    {Family::kTiled, 128, 64}, {Family::kTiled, 128, 96}, {Family::kTiled, 128, 112},
-    {Family::kTiled, 128, 128}, {Family::kTiled, 128, 160}, {Family::kTiled, 128, 192},
+      {kTiled, 128, 64, kInt8}, {kTiled, 128, 96, kInt8Throughout}, {kTiled, 128, 112, kInt8Throughout},
+      {kTiled, 128, 128, kInt8Finely}, {kTiled, 128, 160, kInt8Throughout}, {kTiled, 128, 192, kInt8},
 
-    {Family::kTiled, 256, 112}, {Family::kTiled, 256, 128},
+      {kTiled, 256, 112, kInt8Throughout}, {kTiled, 256, 128, kInt8Throughout},
 
-    {Family::kTiled, 256, 128, true},
-});
+      {kTiled, 128, 64, kE4M3, true}, {kTiled, 128, 128, kE4M3, true}, {kTiled, 128, 192, kE4M3, true},
+      {kTiled, 256, 112, kE4M3, true}, {kTiled, 256, 128, kE4M3, true},
+  });
+}();
 // clang-format on
 
 constexpr int kWarpgroupThreads = 128;
@@ -51,7 +80,8 @@ constexpr int kFragmentRows = 16;
 /// CUDA keeps this much shared memory for itself.
 constexpr int kReservedSharedBytesPerBlock = 1024;
 
-constexpr int kMaxStages = 32;
+/// With more, the barriers would cost two decode blocks that share an SM a stage each.
+constexpr int kMaxStages = 31;
 /// A full and an empty barrier for each stage, and one for the sum over K.
 constexpr int kBarrierBytes = (2 * kMaxStages + 2) * 8;
 
@@ -64,7 +94,8 @@ OCTAD_INLINE constexpr int sum_buffer_bytes(int tokens, int rows) {
   return tokens * rows * 4 + (kMaxClusterBlocks - 1) * kMaxParcelQuads * kQuadBytes;
 }
 
-/// Shared memory of a decode kernel: a ring of weight tiles, a chunk of activations, their scales, the barriers.
+/// Shared memory of a decode kernel: a ring of weight tiles, a chunk of activations, their scales, the barriers, and
+/// any final scales (final_scales.cuh).
 struct DecodeLayout {
   static constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
   static constexpr int kThreads = kConsumerThreads + 32;
@@ -74,30 +105,42 @@ struct DecodeLayout {
   static constexpr int kBytesInFlight = 48 * 1024;
   /// Groups of 128 activations in a chunk.
   static constexpr int kChunkGroups = 128;
+  static constexpr int kMostTokens = 32;
 
   int rows;
   int stages;
+  bool has_final_scales = false;
 
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return rows * kBlockSize; }
   [[nodiscard]] OCTAD_INLINE constexpr int chunk_offset() const { return stages * stage_bytes(); }
   [[nodiscard]] OCTAD_INLINE constexpr int scales_offset() const { return chunk_offset() + kChunkGroups * kBlockSize; }
   [[nodiscard]] OCTAD_INLINE constexpr int barriers_offset() const { return scales_offset() + kChunkGroups * 4; }
-  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const { return barriers_offset() + kBarrierBytes; }
+  [[nodiscard]] OCTAD_INLINE constexpr int final_scales_offset() const { return barriers_offset() + kBarrierBytes; }
+  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const {
+    return final_scales_offset() + (has_final_scales ? (kMostTokens + rows) * 4 : 0);
+  }
 };
 
 /// Shared memory of a tiled kernel: a ring of token and weight tiles, the output on its way out, a ring of scales,
-/// the barriers. A block with only one tile to compute stages its output in the finished ring instead.
+/// the barriers, any final scales. A block with only one tile to compute stages its output in the finished ring
+/// instead.
 struct TiledLayout {
   static constexpr int kFewestProducerRegisters = 40;
   static constexpr int kFewestConsumerRegisters = 88;
   static constexpr int kQuantizerRegisters = 56;
+  /// The blocks of a token that a quantizing warp does at a time.
+  static constexpr int kRollingBlocks = 16;
   static constexpr int kWeightScaleSlots = 8;
+  /// The most runs of terms with scales of their own in a stage.
+  static constexpr int kFineRuns = 4;
 
   int tokens;
   int rows;
   bool rolls = false;
+  bool is_fine = false;
   int stages = 0;
   bool is_persistent = false;
+  bool has_final_scales = false;
 
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_groups() const { return tokens == kStripRows ? 1 : 2; }
   [[nodiscard]] OCTAD_INLINE constexpr int groups() const { return consumer_groups() + (rolls ? 2 : 1); }
@@ -111,7 +154,7 @@ struct TiledLayout {
   /// totals, the partial sums in flight, the scales, and some for addresses.
   [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
     if (rolls) return 128;
-    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + (weight_scales() > 3 ? 40 : 24);
+    const int wanted = (strips_per_group() + stages_at_once()) * rows / 2 + (weight_scales() > 3 || is_fine ? 40 : 24);
     const int each = round_up(wanted < kFewestConsumerRegisters ? kFewestConsumerRegisters : wanted, 8);
     return round_up(ceil_div(each * consumer_groups() + kFewestProducerRegisters, groups()), 8);
   }
@@ -129,7 +172,9 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int box_cols() const { return largest_power_of_two_factor(64); }
 
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return (tokens + rows) * kBlockSize; }
-  [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const { return (tokens + kWeightScaleSlots) * 4; }
+  [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const {
+    return (is_fine ? kFineRuns * (tokens + rows) : tokens + kWeightScaleSlots) * 4;
+  }
   [[nodiscard]] OCTAD_INLINE constexpr int output_bytes() const { return tokens * rows * 2; }
   [[nodiscard]] OCTAD_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
   [[nodiscard]] OCTAD_INLINE constexpr int output_offset() const { return is_persistent ? ring_bytes() : 0; }
@@ -139,7 +184,11 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int barriers_offset() const {
     return scales_offset() + stages * scale_stage_bytes();
   }
-  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const { return barriers_offset() + kBarrierBytes; }
+  /// Each warpgroup has its own copy of the weights' final scales, after the tokens'.
+  [[nodiscard]] OCTAD_INLINE constexpr int final_scales_offset() const { return barriers_offset() + kBarrierBytes; }
+  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const {
+    return final_scales_offset() + (has_final_scales ? (tokens + consumer_groups() * rows) * 4 : 0);
+  }
 
  private:
   // What the consumers and the producers have between them.

@@ -22,13 +22,17 @@ Problem layer(int m, int n, int k) { return {m, n, k, Input::kFusableFloats, tru
 Problem random_problem(test::Random& random) {
   const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
   const int n = extent(16);
+  const auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(5));
+  const auto input = static_cast<Input>(random.below(4));
   return {.m = extent(14),
           .n = n,
           .k = random.below(2) == 0 ? extent(15) : 128 * extent(8),
-          .input = static_cast<Input>(random.below(4)),
+          .input = input == Input::kFusableFloats && summing != Summing::kE4M3 ? Input::kStaged : input,
           .has_packed_weights = random.below(2) == 0,
           .has_tma_output = random.below(4) != 0,
-          .batch_invariant = random.below(4) == 0};
+          .batch_invariant = random.below(4) == 0,
+          .summing = summing,
+          .has_final_scales = summing == Summing::kInt8Throughout || random.below(4) == 0};
 }
 
 void expect_fits_hardware(const Plan& plan, const DeviceProperties& device) {
@@ -44,7 +48,13 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   const int64_t tiles = int64_t{ceil_div(problem.m, plan.tile().tokens)} * ceil_div(problem.n, plan.rows);
   EXPECT_TRUE(plan.is_persistent || plan.blocks >= tiles * plan.splits);
   EXPECT_LE(plan.splits, ceil_div(problem.k, 128));
-  EXPECT_TRUE(plan.splits == 1 || !problem.batch_invariant);
+  EXPECT_TRUE(plan.splits == 1 || !problem.batch_invariant || problem.summing == Summing::kInt8Throughout);
+  EXPECT_LE(problem.summing, plan.tile().last_summing);
+  if (plan.tile().rolls) {
+    const int left = problem.k / 128 - plan.head_blocks;
+    EXPECT_TRUE(plan.head_tokens == problem.m || plan.head_tokens % plan.tile().tokens == 0);
+    EXPECT_TRUE(left > 0 ? left % TiledLayout::kRollingBlocks == 0 : left == 0 && plan.head_tokens < problem.m);
+  }
   EXPECT_TRUE(plan.stages_input || problem.input != Input::kStaged);
   if (plan.tile().family == Family::kDecode) {
     EXPECT_LE(problem.m, plan.tile().tokens);

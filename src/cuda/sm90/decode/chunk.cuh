@@ -9,10 +9,11 @@
 
 #include "cuda/ptx/shared.cuh"
 #include "cuda/quantize/group.cuh"
-#include "cuda/sm90/tiles.h"
+#include "cuda/sm90/params.h"
 
 namespace octad::cuda::sm90 {
 
+/// `kE4M3` stands for codes of either type.
 template <int kTokens, DType kType>
 class Chunk {
  public:
@@ -20,18 +21,19 @@ class Chunk {
   static constexpr int kTileBytes = kTokens * kBlockSize;
 
   /// For the `blocks` blocks of terms from `first_block` on. Rows are aligned, and K is a multiple of 8.
-  __device__ __forceinline__ Chunk(const ScaledMatrix& a, int first_block, int blocks)
-      : a_(a),
-        tokens_(static_cast<int>(a.values.rows)),
+  __device__ __forceinline__ Chunk(const KernelParams& p, int first_block, int blocks)
+      : values_(p.a.values),
+        scales_(p.token_scales),
+        tokens_(static_cast<int>(values_.rows)),
         col_((first_block + own_block()) * kBlockSize + piece_column(0)),
-        end_col_(min((first_block + blocks) * kBlockSize, static_cast<int>(a.values.cols))),
-        row_(static_cast<const Bits*>(a.values.data) + token_of(0) * a.values.row_stride) {}
+        end_col_(min((first_block + blocks) * kBlockSize, static_cast<int>(values_.cols))),
+        row_(static_cast<const Bits*>(values_.data) + token_of(0) * values_.row_stride) {}
 
   /// Starts to read the next chunk into registers.
   __device__ __forceinline__ void fetch() {
     const Bits* source = row_ + col_;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass, source += kTokensPerPass * a_.values.row_stride) {
+    for (int pass = 0; pass < kPasses; ++pass, source += kTokensPerPass * values_.row_stride) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         const int offset = half * kBlockSize / kHalves;
@@ -41,7 +43,8 @@ class Chunk {
     }
     if constexpr (kType == DType::kE4M3) {
       const int token = token_of(Scales::own_group());
-      scale_ = token < tokens_ && col_ - piece_column(0) < end_col_ ? *a_.scale_at(token, col_ / kBlockSize) : 0;
+      const bool has_scale = scales_.data != nullptr && token < tokens_ && col_ - piece_column(0) < end_col_;
+      scale_ = has_scale ? *reinterpret_cast<const float*>(scales_.at(token, col_ / kBlockSize)) : 1;
     }
     col_ += kBlocks * kBlockSize;
   }
@@ -86,7 +89,8 @@ class Chunk {
     }
   }
 
-  const ScaledMatrix& a_;
+  const Matrix& values_;
+  const ScaleSource& scales_;
   int tokens_;
   int col_;
   int end_col_;

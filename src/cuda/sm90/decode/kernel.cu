@@ -1,4 +1,4 @@
-// The block-FP8 product for few tokens, where the time goes into reading the weights once.
+// The 8-bit product for few tokens, where the time goes into reading the weights once.
 //
 // A block takes up to 128 weight rows and a range of K; the blocks of a cluster share rows and split K. The weights
 // are wgmma's 64-row operand and the tokens its narrow one, so the sums are the output transposed.
@@ -28,8 +28,8 @@ struct Work {
 
 // A lane has two tokens of two rows. It trades with the lane of the neighbouring row, to store two rows of one token.
 template <int kQuads>
-__device__ __forceinline__ void store_transposed(const KernelParams& p, int first_token, int first_row,
-                                                 const float4 (&quads)[kQuads]) {
+__device__ __forceinline__ void store_transposed(const KernelParams& p, const FinalScales& scales, int first_token,
+                                                 int first_row, const float4 (&quads)[kQuads]) {
   const bool is_odd_row = lane_index() / 4 % 2 != 0;
   const auto trade = [&](float first, float second) {
     const float other = __shfl_xor_sync(~0U, is_odd_row ? first : second, 4);
@@ -41,7 +41,8 @@ __device__ __forceinline__ void store_transposed(const KernelParams& p, int firs
     pairs[i][0] = trade(quads[i].x, quads[i].y);
     pairs[i][1] = trade(quads[i].z, quads[i].w);
   }
-  store_pairs(p, first_token + lane_index() % 4 * 2 + (is_odd_row ? 1 : 0), first_row + lane_index() / 8 * 2, pairs);
+  store_pairs(p, scales, first_token + lane_index() % 4 * 2 + (is_odd_row ? 1 : 0), first_row + lane_index() / 8 * 2,
+              pairs);
 }
 
 // Adds `kBlocks` blocks of 128 terms, from the chunk's block `first` on. A product this narrow is mostly latency, so
@@ -49,14 +50,14 @@ __device__ __forceinline__ void store_transposed(const KernelParams& p, int firs
 //
 // The second warpgroup has the rows from 64 on. A strip that reaches past the block's rows reads on into the next
 // stage, or the chunk, and those sums are dropped.
-template <int kBlocks, int kRegisters>
-__device__ __forceinline__ void multiply(float (&sums)[kRegisters], float weight_scales, const Work& work,
+template <int kBlocks, Summing kSumming, int kRegisters>
+__device__ __forceinline__ void multiply(TotalSum<kSumming> (&sums)[kRegisters], float weight_scales, const Work& work,
                                          int group_row, int first, Ring& ring) {
   constexpr int kTokens = 2 * kRegisters;
   const uint32_t weights = ptx::tile_handle(work.shared) + group_row * ptx::kHandlesPerRow;
   const uint32_t tokens = ptx::tile_handle(work.shared + work.layout.chunk_offset());
   const uint32_t token_scales = work.shared + work.layout.scales_offset() + lane_index() % 4 * 8;
-  float partial[kBlocks][kRegisters];
+  PartialSum<kSumming> partial[kBlocks][kRegisters];
   uint32_t used[kBlocks];
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i, ring.advance()) {
@@ -78,26 +79,32 @@ __device__ __forceinline__ void multiply(float (&sums)[kRegisters], float weight
     ptx::claim(partial[i]);
 #pragma unroll
     for (int quad = 0; quad < kRegisters / 4; ++quad) {
-      const float2 scales = ptx::load_float2(token_scales + ((first + i) * kTokens + 8 * quad) * 4);
+      if constexpr (kSumming == Summing::kInt8Throughout) {
 #pragma unroll
-      for (int j = 4 * quad; j < 4 * quad + 4; ++j) {
-        sums[j] = fmaf(partial[i][j], (j % 2 == 0 ? scales.x : scales.y) * factors[i], sums[j]);
+        for (int j = 4 * quad; j < 4 * quad + 4; ++j) sums[j] += partial[i][j];
+      } else {
+        const float2 scales = ptx::load_float2(token_scales + ((first + i) * kTokens + 8 * quad) * 4);
+#pragma unroll
+        for (int j = 4 * quad; j < 4 * quad + 4; ++j) {
+          sums[j] = fmaf(static_cast<float>(partial[i][j]), (j % 2 == 0 ? scales.x : scales.y) * factors[i], sums[j]);
+        }
       }
     }
   }
 }
 
-template <int kTokens, DType kInput>
+template <int kTokens, Summing kSumming, DType kInput>
 __device__ __forceinline__ void consume(const KernelParams& p, const Work& work, Ring ring) {
   using Activations = Chunk<kTokens, kInput>;
   const int warp = warp_index();
   const int group_row = warp / 4 * kStripRows;
 
   // Lane i holds the weight scale of the chunk's block i; a warp's 16 rows share it.
-  Activations chunk(p.a, work.range.first, work.range.count);
-  float fetched_scales = 0;
+  Activations chunk(p, work.range.first, work.range.count);
+  float fetched_scales = 1;
   const auto fetch = [&](int done) {
     chunk.fetch();
+    if (p.weight_scales.data == nullptr) return;
     const int block = work.range.first + min(done + lane_index() % Activations::kBlocks, work.range.count - 1);
     fetched_scales = *reinterpret_cast<const float*>(p.weight_scales.at(work.first_row + warp * kFragmentRows, block));
   };
@@ -105,8 +112,11 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
   ptx::wait_for_previous_kernel();
   fetch(0);
   ptx::allow_next_kernel();
+  const uint32_t area = work.shared + work.layout.final_scales_offset();
+  const FinalScales final_scales(area, 0, area + 4 * DecodeLayout::kMostTokens, work.first_row);
+  if (p.has_final_scales) final_scales.fetch<DecodeLayout::kConsumerThreads>(p, 0, kTokens, work.first_row, p.rows);
 
-  float sums[kTokens / 2] = {};
+  TotalSum<kSumming> sums[kTokens / 2] = {};
   for (int done = 0; done < work.range.count; done += Activations::kBlocks) {
     const int blocks = min(Activations::kBlocks, work.range.count - done);
     // The other warpgroup may still be multiplying the last chunk.
@@ -119,20 +129,21 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
 
     int block = 0;
 #pragma unroll 1
-    for (; block + 2 <= blocks; block += 2) multiply<2>(sums, weight_scales, work, group_row, block, ring);
-    if (block < blocks) multiply<1>(sums, weight_scales, work, group_row, block, ring);
+    for (; block + 2 <= blocks; block += 2) multiply<2, kSumming>(sums, weight_scales, work, group_row, block, ring);
+    if (block < blocks) multiply<1, kSumming>(sums, weight_scales, work, group_row, block, ring);
   }
 
+  if (p.has_final_scales) ptx::wait_for_words();
   const int fragments = p.rows / kFragmentRows;
-  const SplitSum<DecodeLayout::kConsumerThreads, kTokens / 8> total(p, work.shared, ring.sum_barrier(), work.range.rank,
-                                                                    fragments);
+  const SplitSum<DecodeLayout::kConsumerThreads, kTokens / 8, TotalSum<kSumming>> total(
+      p, work.shared, ring.sum_barrier(), work.range.rank, fragments);
   if (warp < fragments) total.contribute(warp, sums);
   total.collect([&](int fragment, int first_quad, const auto& quads) {
-    store_transposed(p, 8 * first_quad, work.first_row + fragment * kFragmentRows, quads);
+    store_transposed(p, final_scales, 8 * first_quad, work.first_row + fragment * kFragmentRows, quads);
   });
 }
 
-template <int kTokens, DType kInput>
+template <int kTokens, Summing kSumming, DType kInput>
 __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   const Work work{ptx::shared_address(shared_memory), DecodeLayout{p.rows, p.stages}, KRange(p),
@@ -143,7 +154,7 @@ __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __gri
   __syncthreads();
 
   if (!is_producer) {
-    consume<kTokens, kInput>(p, work, ring);
+    consume<kTokens, kSumming, kInput>(p, work, ring);
   } else if (ptx::elect_one()) {
     // The rows may straddle two panels.
     stream_weights<2, false, true>(p, {work.first_row, p.rows, work.shared, work.layout.stage_bytes()}, work.range,
@@ -151,23 +162,29 @@ __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __gri
   }
 }
 
-template <DType kInput>
+template <Summing kSumming, DType kInput = DType::kE4M3>
 struct Instances {
   template <size_t kInstance>
   static Kernel get() {
     constexpr Tile kTile = kTiles[kInstance];
-    if constexpr (kTile.family == Family::kDecode) return decode_product<kTile.tokens, kInput>;
+    if constexpr (kTile.family == Family::kDecode && kSumming <= kTile.last_summing) {
+      static_assert(kTile.tokens <= DecodeLayout::kMostTokens);
+      return decode_product<kTile.tokens, kSumming, kInput>;
+    }
     return nullptr;
   }
 };
 
 }  // namespace
 
-Kernel decode_kernel(int instance, DType activations) {
+Kernel decode_kernel(int instance, Summing summing, DType activations) {
+  if (summing == Summing::kInt8) return look_up<Instances<Summing::kInt8>>(instance);
+  if (summing == Summing::kInt8Throughout) return look_up<Instances<Summing::kInt8Throughout>>(instance);
+  if (summing != Summing::kE4M3) return nullptr;
   switch (activations) {
-    case DType::kE4M3: return look_up<Instances<DType::kE4M3>>(instance);
-    case DType::kFloat16: return look_up<Instances<DType::kFloat16>>(instance);
-    default: return look_up<Instances<DType::kBFloat16>>(instance);
+    case DType::kFloat16: return look_up<Instances<Summing::kE4M3, DType::kFloat16>>(instance);
+    case DType::kBFloat16: return look_up<Instances<Summing::kE4M3, DType::kBFloat16>>(instance);
+    default: return look_up<Instances<Summing::kE4M3>>(instance);
   }
 }
 

@@ -8,11 +8,34 @@
 #include "cuda/elements.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/shared.cuh"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/final_scales.cuh"
 
 namespace octad::cuda::sm90 {
 
 __device__ __forceinline__ bool stores_by_tma(const KernelParams& p) { return p.has_tma_output && p.splits == 1; }
+
+/// For a warpgroup's strips, the first at `token`.
+template <int kStrips, int kRegisters>
+__device__ __forceinline__ void apply_final_scales(float (&sums)[kStrips][kRegisters], const FinalScales& scales,
+                                                   int token, int first_col) {
+  ptx::wait_for_words();
+  ptx::sync_warpgroup(warp_index() / 4);
+  float token_scales[kStrips][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i) {
+    token_scales[i / 2][i % 2] =
+        scales.of_token(token + i / 2 * kStripRows + warp_index() % 4 * kFragmentRows + i % 2 * 8 + lane_index() / 4);
+  }
+#pragma unroll
+  for (int quad = 0; quad < kRegisters; quad += 4) {
+    const float2 pair = scales.of_rows(first_col + 2 * quad + lane_index() % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 4 * kStrips; ++i) {
+      float& sum = sums[i / 4][quad + i % 4];
+      sum = scales.apply(sum, i % 2 == 0 ? pair.x : pair.y, token_scales[i / 4][i % 4 / 2]);
+    }
+  }
+}
 
 template <int kStrips, int kRegisters>
 __device__ __forceinline__ void add_bias(float (&sums)[kStrips][kRegisters], const Matrix& bias, int first_col) {

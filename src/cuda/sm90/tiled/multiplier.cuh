@@ -11,23 +11,26 @@
 
 namespace octad::cuda::sm90 {
 
-template <int kTokens, int kRows>
+/// What is known of a tiled kernel when it is compiled.
+template <int kTileTokens, int kTileRows, Summing kTileSumming, bool kTileRolls>
 struct Shape {
-  static constexpr TiledLayout kLayout{kTokens, kRows};
-  static constexpr int kStrips = kLayout.strips_per_group();
-  static constexpr int kStagesAtOnce = kLayout.stages_at_once();
-  static constexpr int kConsumerWarps = 4 * kLayout.consumer_groups();
-  static constexpr int kRowsPerScale = kLayout.rows_per_scale();
-  static constexpr int kBoxCols = kLayout.box_cols();
-  static constexpr int kScaleStageBytes = kLayout.scale_stage_bytes();
-  using Sums = float[kStrips][kRows / 2];
+  static constexpr int kTokens = kTileTokens;
+  static constexpr int kRows = kTileRows;
+  static constexpr Summing kSumming = kTileSumming;
+  static constexpr bool kRolls = kTileRolls;
+  static constexpr bool kIsFine = is_fine(kSumming);
+  static OCTAD_INLINE constexpr TiledLayout layout() { return {kTokens, kRows, kRolls, kIsFine}; }
+  static constexpr int kStrips = layout().strips_per_group();
+  static constexpr int kStagesAtOnce = layout().stages_at_once();
+  static constexpr int kConsumerWarps = 4 * layout().consumer_groups();
+  static constexpr int kRowsPerScale = layout().rows_per_scale();
+  static constexpr int kScaleStageBytes = layout().scale_stage_bytes();
+  using Sums = TotalSum<kSumming>[kStrips][kRows / 2];
 };
 
-template <int kTokens, int kRows>
+template <class S>
 class Multiplier {
  public:
-  using S = Shape<kTokens, kRows>;
-
   __device__ __forceinline__ Multiplier(const KernelParams& p, uint32_t shared, uint32_t scales, const Ring& ring)
       : group_token_(warp_index() / 4 * S::kStrips * kStripRows),
         first_handle_(ptx::tile_handle(shared)),
@@ -38,8 +41,75 @@ class Multiplier {
         partner_{ptx::address_in_block(ring.barriers, p.sharing == Sharing::kNone ? 0 : 1 - ptx::rank_in_cluster()),
                  ring.stages} {}
 
-  /// Adds the next `count` stages to `sums`.
-  __device__ __forceinline__ void run(typename S::Sums& sums, int count, Ring& ring) const {
+  /// Adds the next `count` stages, at least one, to `sums`.
+  __device__ __forceinline__ void run(const KernelParams& p, typename S::Sums& sums, int count, Ring& ring) const {
+    if constexpr (S::kSumming == Summing::kInt8Throughout) {
+      run_throughout(sums, count, ring);
+    } else if constexpr (!S::kIsFine) {
+      run_by_stages(sums, count, ring);
+    } else if (p.runs == 1) {
+      run_finely<1>(sums[0], count, ring);
+    } else if (p.runs == 2) {
+      run_finely<2>(sums[0], count, ring);
+    } else {
+      run_finely<TiledLayout::kFineRuns>(sums[0], count, ring);
+    }
+  }
+
+ private:
+  static constexpr int kTokens = S::kTokens;
+  static constexpr int kRows = S::kRows;
+  static constexpr int kRegisters = kRows / 2;
+  using Partial = PartialSum<S::kSumming>[kRegisters];
+
+  // A stage is released when the next has been started, so the tensor cores never wait for this warpgroup.
+  __device__ __forceinline__ void run_throughout(typename S::Sums& sums, int count, Ring& ring) const {
+    Ring previous = ring;
+#pragma unroll 2
+    for (int i = 0; i < count; ++i, previous = ring, ring.advance()) {
+      ring.wait_until_full();
+#pragma unroll
+      for (int strip = 0; strip < S::kStrips; ++strip) multiply<kBlockSize, true>(sums[strip], ring, strip);
+      ptx::wait_for_products<S::kStrips>();
+      if (i > 0) release(previous.stage, previous.empty());
+    }
+    ptx::wait_for_products<0>();
+#pragma unroll
+    for (auto& strip : sums) ptx::claim(strip);
+    release(previous.stage, previous.empty());
+  }
+
+  // A stage's scales are, for each run of terms, the tokens' and then the weight rows'.
+  template <int kRuns>
+  __device__ __forceinline__ void run_finely(float (&sums)[kRegisters], int count, Ring& ring) const {
+    static_assert(S::kStrips == 1);
+#pragma unroll 1
+    for (; count > 0; --count, ring.advance()) {
+      ring.wait_until_full();
+#pragma unroll 1
+      for (int run = 0; run < kRuns; ++run) {
+        Partial partial;
+        multiply<kBlockSize / kRuns>(partial, ring, 0, run * ptx::kHandlesPerRow / kRuns);
+        const int offset = ring.stage * S::kScaleStageBytes + run * (kTokens + kRows) * 4;
+        const float token_scales[] = {ptx::load_float(own_scales_ + offset),
+                                      ptx::load_float(own_scales_ + offset + 32)};
+        ptx::wait_for_products<0>();
+        ptx::claim(partial);
+#pragma unroll
+        for (int quad = 0; quad < kRegisters; quad += 4) {
+          const float2 pair = ptx::load_float2(scales_ + offset + 4 * (kTokens + 2 * quad + lane_index() % 4 * 2));
+#pragma unroll
+          for (int i = quad; i < quad + 4; ++i) {
+            sums[i] =
+                fmaf(static_cast<float>(partial[i]), token_scales[i % 4 / 2] * (i % 2 == 0 ? pair.x : pair.y), sums[i]);
+          }
+        }
+      }
+      release(ring.stage, ring.empty());
+    }
+  }
+
+  __device__ __forceinline__ void run_by_stages(typename S::Sums& sums, int count, Ring& ring) const {
     if constexpr (S::kStagesAtOnce == 2) {
 #pragma unroll 2
       for (; count >= 2; count -= 2) {
@@ -64,12 +134,9 @@ class Multiplier {
     }
   }
 
- private:
-  static constexpr int kRegisters = kRows / 2;
-
   // One strip's product over one stage, and the scales that go with it.
   struct Step {
-    float partial[kRegisters];
+    Partial partial;
     float weight_scales[kRows / S::kRowsPerScale];
     /// Of the lane's upper and lower token.
     float token_scales[2];
@@ -77,8 +144,20 @@ class Multiplier {
     uint32_t empty_barrier;
   };
 
+  template <int kTerms = kBlockSize, bool kAdds = false>
+  __device__ __forceinline__ void multiply(Partial& sums, const Ring& ring, int strip, int skipped_handles = 0) const {
+    const uint32_t handle = first_handle_ + ring.stage * (kTokens + kRows) * ptx::kHandlesPerRow + skipped_handles;
+    ptx::start_product<kTerms, kAdds>(sums, handle + (group_token_ + strip * kStripRows) * ptx::kHandlesPerRow,
+                                      handle + kTokens * ptx::kHandlesPerRow);
+  }
+
+  // Every lane has read scales, so each arrives. The partner writes only tiles, which wgmma is done with.
+  __device__ __forceinline__ void release(int stage, uint32_t empty_barrier) const {
+    ptx::arrive(empty_barrier);
+    if (releases_partner_) ptx::arrive_in_cluster(partner_.empty(stage));
+  }
+
   __device__ __forceinline__ void start(Step& step, const Ring& ring, int strip) const {
-    const uint32_t handle = first_handle_ + ring.stage * (kTokens + kRows) * ptx::kHandlesPerRow;
     const int offset = ring.stage * S::kScaleStageBytes;
     step.stage = ring.stage;
     step.empty_barrier = ring.empty();
@@ -92,23 +171,18 @@ class Multiplier {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       step.token_scales[i] = ptx::load_float(own_scales_ + offset + 4 * (strip * kStripRows + 8 * i));
-    ptx::start_product(step.partial, handle + (group_token_ + strip * kStripRows) * ptx::kHandlesPerRow,
-                       handle + kTokens * ptx::kHandlesPerRow);
+    multiply(step.partial, ring, strip);
   }
 
   template <int kStillRunning>
   __device__ __forceinline__ void finish(Step& step, float (&sums)[kRegisters], bool is_last_of_stage) const {
     ptx::wait_for_products<kStillRunning>();
     ptx::claim(step.partial);
-    if (is_last_of_stage) {
-      // Every lane has read scales, so each arrives. The partner writes only tiles, which wgmma is done with.
-      ptx::arrive(step.empty_barrier);
-      if (releases_partner_) ptx::arrive_in_cluster(partner_.empty(step.stage));
-    }
+    if (is_last_of_stage) release(step.stage, step.empty_barrier);
 #pragma unroll
     for (int i = 0; i < kRegisters; ++i) {
       const float scale = step.token_scales[i % 4 / 2] * step.weight_scales[2 * i / S::kRowsPerScale];
-      sums[i] = fmaf(step.partial[i], scale, sums[i]);
+      sums[i] = fmaf(static_cast<float>(step.partial[i]), scale, sums[i]);
     }
   }
 

@@ -10,15 +10,15 @@
 namespace octad::cuda::sm90 {
 
 /// A thread for each operand, and each lane of the warp that gathers scales.
-constexpr int kFullArrivals = 2 + 32;
+__device__ __forceinline__ int full_arrivals(const KernelParams& p) { return p.has_loop_scales ? 2 + 32 : 2; }
 
 /// Called by one thread.
-template <int kTokens, int kRows, bool kToPair>
+template <class S, bool kToPair>
 __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
-  constexpr TiledLayout kLayout{kTokens, kRows};
-  constexpr int kPanels = ceil_div(kRows + gpu_tiles::kPanelRows - kLayout.rows_per_scale(), gpu_tiles::kPanelRows);
-  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
-    const Slab slab{schedule.origin().row, kRows, shared + kTokens * kBlockSize, kLayout.stage_bytes()};
+  constexpr TiledLayout kLayout = S::layout();
+  constexpr int kPanels = ceil_div(S::kRows + gpu_tiles::kPanelRows - kLayout.rows_per_scale(), gpu_tiles::kPanelRows);
+  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+    const Slab slab{schedule.origin().row, S::kRows, shared + S::kTokens * kBlockSize, kLayout.stage_bytes()};
     stream_weights<kPanels, kToPair, false>(p, slab, range, ring);
   }
 
@@ -29,51 +29,57 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
 }
 
 /// Called by one thread.
-template <int kTokens, int kRows, bool kRolls, bool kToPair>
+template <class S, bool kToPair>
 __device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
-  constexpr TiledLayout kLayout{kTokens, kRows};
-  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+  constexpr TiledLayout kLayout = S::layout();
+  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
+    TokenGate<S::kTokens, S::kRolls> gate(p, origin.token);
     stream_boxes<kToPair, false>(p, p.token_maps, p.token_scales.last_row + 1, false,
-                                 {origin.token, kTokens, shared, kLayout.stage_bytes()}, range, ring,
-                                 [&] { wait_for_tokens<kTokens, kRolls>(p, origin.token); });
+                                 {origin.token, S::kTokens, shared, kLayout.stage_bytes()}, range, ring,
+                                 [&](int col) { gate.pass(col); });
   }
 }
 
 /// Called by two whole warps, which take the stages in turns. A stage gets one scale per token, then one per run of
 /// weight rows; beyond the edges they repeat the last. A lane copies `kWidth` tokens' at a time: one takes any strides.
-template <int kTokens, int kRows, bool kRolls, int kWidth>
+template <class S, int kWidth>
 __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t scales, const KRange& range, Ring ring,
                                               int turn) {
-  constexpr TiledLayout kLayout{kTokens, kRows};
+  constexpr TiledLayout kLayout = S::layout();
   constexpr int kWeightScales = kLayout.weight_scales();
   static_assert(kWeightScales <= TiledLayout::kWeightScaleSlots);
   const int lane = lane_index();
+  // The slots of an operand with final scales keep the ones with which they start.
+  const bool loads_weights = lane < kWeightScales && p.weight_scales.data != nullptr;
+  const bool loads_tokens = (S::kRolls || p.token_scales.data != nullptr) && kWidth * lane < S::kTokens;
   if (turn == 1) ring.advance();
   int i = turn;
-  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance(), i -= range.count) {
+  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance(), i -= range.count) {
     const TileOrigin origin = schedule.origin();
     const char* weight_scale = p.weight_scales.at(origin.row + lane * kLayout.rows_per_scale(), range.first + i);
     const char* token_scales = p.token_scales.at(0, range.first + i);
-    uint32_t run_offsets[ceil_div(kTokens, 32 * kWidth)];
+    uint32_t run_offsets[ceil_div(S::kTokens, 32 * kWidth)];
     if constexpr (kWidth > 1) {
 #pragma unroll
-      for (int token = 0; token < kTokens; token += 32 * kWidth) {
+      for (int token = 0; token < S::kTokens; token += 32 * kWidth) {
         run_offsets[token / (32 * kWidth)] =
             min(origin.token + token + kWidth * lane, p.token_scales.last_row) / kWidth;
       }
     }
-    wait_for_tokens<kTokens, kRolls>(p, origin.token);
+    TokenGate<S::kTokens, S::kRolls> gate(p, origin.token);
+    ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (; i < range.count; i += 2, ring.advance(), ring.advance()) {
       const uint32_t slot = scales + ring.stage * kLayout.scale_stage_bytes();
+      gate.pass(i * kBlockSize);
       ring.wait_until_empty();
-      if (lane < kWeightScales) ptx::load_words<1>(slot + 4 * (kTokens + lane), weight_scale);
+      if (loads_weights) ptx::load_words<1>(slot + 4 * (S::kTokens + lane), weight_scale);
 #pragma unroll
-      for (int token = 0; token < kTokens; token += 32 * kWidth) {
+      for (int token = 0; token < S::kTokens; token += 32 * kWidth) {
         const uint64_t offset = kWidth == 1 ? p.token_scales.offset_of(origin.token + token + lane)
                                             : uint64_t{run_offsets[token / (32 * kWidth)]} * 4 * kWidth;
-        if (kTokens % (32 * kWidth) == 0 || kWidth * lane < kTokens) {
+        if (loads_tokens) {
           ptx::load_words<kWidth>(slot + 4 * (token + kWidth * lane), token_scales + offset);
         }
       }
@@ -85,8 +91,42 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
   ptx::wait_for_words();
 }
 
+/// As `gather_scales`, for fine summing (multiplier.cuh).
+template <class S>
+__device__ __forceinline__ void gather_fine_scales(const KernelParams& p, uint32_t scales, const KRange& range,
+                                                   Ring ring, int turn) {
+  const auto gather = [](const ScaleSource& source, uint32_t slot, int first_row, int rows, int col) {
+    if (source.data == nullptr) return;
+#pragma unroll 2
+    for (int row = lane_index(); row < rows; row += 32) {
+      ptx::load_words<1>(slot + 4 * row, source.at(first_row + row, col >> source.col_shift));
+    }
+  };
+  const int run_terms = kBlockSize / p.runs;
+  if (turn == 1) ring.advance();
+  ptx::wait_for_previous_kernel();
+  int i = turn;
+  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance(), i -= range.count) {
+    const TileOrigin origin = schedule.origin();
+#pragma unroll 1
+    for (; i < range.count; i += 2, ring.advance(), ring.advance()) {
+      ring.wait_until_empty();
+#pragma unroll 1
+      for (int run = 0; run < p.runs; ++run) {
+        const uint32_t slot = scales + ring.stage * S::kScaleStageBytes + run * (S::kTokens + S::kRows) * 4;
+        // A run beyond K holds zeros.
+        const int col = min((range.first + i) * kBlockSize + run * run_terms, static_cast<int>(p.a.values.cols) - 1);
+        gather(p.token_scales, slot, origin.token, S::kTokens, col);
+        gather(p.weight_scales, slot + 4 * S::kTokens, origin.row, S::kRows, col);
+      }
+      ptx::arrive_after_words(ring.full());
+    }
+  }
+  ptx::wait_for_words();
+}
+
 /// Every instruction that these warps issue delays a consumer's additions, so their loops are as short as can be.
-template <int kTokens, int kRows, bool kRolls>
+template <class S>
 __device__ __forceinline__ void produce(const KernelParams& p, uint32_t shared, uint32_t scales, const Ring& ring,
                                         int warp) {
   const KRange range(p);
@@ -94,18 +134,22 @@ __device__ __forceinline__ void produce(const KernelParams& p, uint32_t shared, 
     // The other lanes end here: were they to wait for this one, each of its waits would turn into polling.
     if (!ptx::elect_one()) return;
     if (warp == 0 && p.sharing == Sharing::kWeights) {
-      load_weights<kTokens, kRows, true>(p, shared, range, ring);
+      load_weights<S, true>(p, shared, range, ring);
     } else if (warp == 0) {
-      load_weights<kTokens, kRows, false>(p, shared, range, ring);
+      load_weights<S, false>(p, shared, range, ring);
     } else if (p.sharing == Sharing::kTokens) {
-      load_tokens<kTokens, kRows, kRolls, true>(p, shared, range, ring);
+      load_tokens<S, true>(p, shared, range, ring);
     } else {
-      load_tokens<kTokens, kRows, kRolls, false>(p, shared, range, ring);
+      load_tokens<S, false>(p, shared, range, ring);
     }
-  } else if (kRolls || p.has_scale_runs) {
-    gather_scales<kTokens, kRows, kRolls, 4>(p, scales, range, ring, warp - 2);
+  } else if (S::kSumming == Summing::kInt8Throughout || !p.has_loop_scales) {
+    return;
+  } else if constexpr (S::kIsFine) {
+    gather_fine_scales<S>(p, scales, range, ring, warp - 2);
+  } else if (S::kRolls || p.has_scale_runs) {
+    gather_scales<S, 4>(p, scales, range, ring, warp - 2);
   } else {
-    gather_scales<kTokens, kRows, kRolls, 1>(p, scales, range, ring, warp - 2);
+    gather_scales<S, 1>(p, scales, range, ring, warp - 2);
   }
 }
 

@@ -1,0 +1,138 @@
+// The 8-bit product for any number of tokens.
+//
+// A block computes tiles of `kTokens` by `kRows`, 128 terms to a stage of its ring. The tokens are wgmma's 64-row
+// operand, so a thread needs only two tokens' scales for each strip.
+//
+//   last warpgroup   gives up its registers; its warps load the weights, the tokens and their scales
+//   the others       each take one or two strips of 64 tokens: multiply 128 terms, then move the partial sums to
+//                    float32 under their scales. While one does that, the tensor cores work for the other.
+//
+// The blocks of a cluster either split K for one tile, or take neighbouring tiles and multicast what they share.
+#pragma once
+
+#include "cuda/sm90/split_sum.cuh"
+#include "cuda/sm90/tiled/epilogue.cuh"
+#include "cuda/sm90/tiled/multiplier.cuh"
+#include "cuda/sm90/tiled/producer.cuh"
+
+namespace octad::cuda::sm90 {
+
+template <int kQuads>
+__device__ __forceinline__ void store_quads(const KernelParams& p, const FinalScales& scales, int first_token,
+                                            int first_row, const float4 (&quads)[kQuads]) {
+  float2 pairs[2][kQuads];
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    pairs[0][i] = {quads[i].x, quads[i].y};
+    pairs[1][i] = {quads[i].z, quads[i].w};
+  }
+  store_pairs(p, scales, first_token + lane_index() / 4, first_row + lane_index() % 4 * 2, pairs);
+}
+
+template <class S>
+__device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, const TiledLayout& layout,
+                                        const KRange& range, Ring ring) {
+  constexpr int kTokens = S::kTokens;
+  constexpr int kRows = S::kRows;
+  const int warp = warp_index();
+  const int first_fragment = warp / 4 * S::kStrips * 4 + warp % 4;
+  const int group_token = warp / 4 * S::kStrips * kStripRows;
+  const bool has_final_scales = !S::kRolls && p.has_final_scales;
+  const auto final_scales = [&](const TileOrigin& origin) {
+    const uint32_t area = shared + layout.final_scales_offset();
+    return FinalScales(area, origin.token, area + 4 * (kTokens + warp / 4 * kRows), origin.row);
+  };
+  const Multiplier<S> multiplier(p, shared, shared + layout.scales_offset(), ring);
+  if (warp == 0) prefetch_side_operands(p, Schedule<kTokens, kRows>(p).origin().row, kRows, range);
+  // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+
+  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+    typename S::Sums sums = {};
+    const TileOrigin origin = schedule.origin();
+    const int token = origin.token + group_token;
+    if (has_final_scales) {
+      final_scales(origin).template fetch<kWarpgroupThreads>(p, token, S::kStrips * kStripRows, origin.row, kRows);
+    }
+    multiplier.run(p, sums, range.count, ring);
+    if (S::kRolls || stores_by_tma(p)) {
+      float values[S::kStrips][kRows / 2];
+#pragma unroll
+      for (int i = 0; i < S::kStrips * kRows / 2; ++i) {
+        values[i % S::kStrips][i / S::kStrips] = static_cast<float>(sums[i % S::kStrips][i / S::kStrips]);
+      }
+      if (has_final_scales) apply_final_scales(values, final_scales(origin), token, origin.row);
+      // The staging area is the ring, which the other warps may still be reading.
+      if (!p.is_persistent) ptx::sync_first_threads<32 * S::kConsumerWarps>();
+      store_by_tma<S::layout().box_cols()>(p, shared + layout.output_offset() + group_token * kRows * 2, token,
+                                           origin.row, values);
+      continue;
+    }
+    if (has_final_scales) ptx::wait_for_words();
+    const SplitSum<32 * S::kConsumerWarps, kRows / 8, TotalSum<S::kSumming>> total(p, shared, ring.sum_barrier(),
+                                                                                   range.rank, kTokens / kFragmentRows);
+#pragma unroll
+    for (int strip = 0; strip < S::kStrips; ++strip) total.contribute(first_fragment + 4 * strip, sums[strip]);
+    total.collect([&](int fragment, int first_quad, const auto& quads) {
+      store_quads(p, final_scales(origin), origin.token + fragment * kFragmentRows, origin.row + 8 * first_quad, quads);
+    });
+    return;
+  }
+  if (issues_stores()) ptx::wait_for_store_reads();
+}
+
+template <class S>
+__global__ void __maxnreg__(S::layout().launch_registers()) tiled_product(const __grid_constant__ KernelParams p) {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+  const uint32_t shared = ptx::shared_address(shared_memory);
+  const TiledLayout layout{S::kTokens, S::kRows, S::kRolls, S::kIsFine, p.stages, p.is_persistent};
+  const Ring ring{shared + layout.barriers_offset(), p.stages};
+  const int warp = warp_index();
+  const bool is_paired = p.sharing != Sharing::kNone;
+
+  if (warp == 0) ring.init(full_arrivals(p), S::kConsumerWarps * (is_paired ? 32 + 1 : 32));
+  if (warp == 1 && ptx::elect_one()) {
+    if (p.token_scales.last_row >= S::kTokens - 1) ptx::prefetch_map(p.token_maps.whole);
+    if (stores_by_tma(p)) ptx::prefetch_map(p.output_map);
+  }
+  if (!S::kRolls && S::kSumming != Summing::kInt8Throughout && p.has_final_scales) {
+#pragma unroll 1
+    for (int at = layout.scales_offset() + 16 * threadIdx.x; at < layout.barriers_offset();
+         at += 16 * layout.threads()) {
+      ptx::store(shared + at, float4{1, 1, 1, 1});
+    }
+  }
+  __syncthreads();
+  if (is_paired) ptx::meet_cluster();
+
+  if (S::kRolls && warp >= S::kConsumerWarps + 4) {
+    ptx::shrink_registers<TiledLayout::kQuantizerRegisters>();
+    quantize_later_tokens<S::kTokens>(p);
+  } else if (warp >= S::kConsumerWarps) {
+    ptx::shrink_registers<S::layout().producer_registers()>();
+    produce<S>(p, shared, shared + layout.scales_offset(), ring, warp - S::kConsumerWarps);
+  } else {
+    ptx::grow_registers<S::layout().consumer_registers()>();
+    consume<S>(p, shared, layout, KRange(p), ring);
+  }
+}
+
+template <Summing kSumming>
+struct TiledInstances {
+  template <size_t kInstance>
+  static Kernel get() {
+    constexpr Tile kTile = kTiles[kInstance];
+    if constexpr (kTile.family == Family::kTiled && kSumming <= kTile.last_summing) {
+      return tiled_product<Shape<kTile.tokens, kTile.rows, kSumming, kTile.rolls>>;
+    }
+    return nullptr;
+  }
+};
+
+template <Summing kSumming>
+Kernel tiled_kernel(int instance) {
+  return look_up<TiledInstances<kSumming>>(instance);
+}
+
+}  // namespace octad::cuda::sm90
