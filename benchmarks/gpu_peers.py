@@ -37,6 +37,15 @@ def cublas_block_product(a: octad.QTensor, weights: list[octad.QTensor]) -> Call
     return call
 
 
+def cublas_tensor_product(x: Tensor, weights: Tensor, copies: int) -> tuple[Call, Tensor]:
+    """cuBLASLt's fastest FP8 product, with one scale for each operand; and its result."""
+    a = octad.quantize(x, "e4m3:tensor")
+    w = octad.quantize(weights, "e4m3:tensor")
+    codes = [w.codes.clone().t() for _ in range(copies)]
+    expected = a.dequantize(torch.float32) @ w.dequantize(torch.float32).t()
+    return lambda i: torch._scaled_mm(a.codes, codes[i], a.scales, w.scales, out_dtype=torch.bfloat16), expected
+
+
 def deep_gemm_calls(x: Tensor, a: octad.QTensor, weights: list[octad.QTensor]) -> dict[str, Call]:
     """DeepGEMM's product alone, and behind each of SGLang's two quantizers."""
     if find_spec("deep_gemm") is None:

@@ -1,7 +1,8 @@
-"""Times the block-FP8 layer and product on a GPU, beside their peers: python benchmarks/linear_gpu.py --help"""
+"""Times a scheme's layer and product on a GPU, beside their peers: python benchmarks/linear_gpu.py --help"""
 
 import argparse
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 import octad
-from gpu_peers import SGLANG_TOLERANCE, cublas_block_product, deep_gemm_calls
+from gpu_peers import SGLANG_TOLERANCE, Call, cublas_block_product, cublas_tensor_product, deep_gemm_calls
 from report import Report
 from shapes import GPU_MODELS, GPU_TOKENS, MODELS, shapes_of
 from timing import Contender, Timing, copies_for, host_time, keep_fastest, measure
@@ -33,37 +34,62 @@ RATIOS = [
     ("octad layer", "octad layer, batch-invariant"),
     ("octad product", "DeepGEMM product"),
     ("octad product", "cuBLASLt product"),
+    ("octad product", "cuBLASLt per-tensor product"),
+    ("octad layer, mma.sync", "bf16"),
 ]
+
+
+def after(first: Callable[[], object], call: Call) -> Call:
+    return lambda i: (first(), call(i))[1]
+
+
+def on_sm80(call: Call, copy: int) -> Tensor:
+    os.environ["OCTAD_CUDA_ARCH"] = "sm80"
+    y = call(copy)
+    del os.environ["OCTAD_CUDA_ARCH"]
+    return y
+
+
+def block_fp8_peers(
+    x: Tensor, a: octad.QTensor, weights: Weights, expected: Tensor, copies: int
+) -> dict[str, Contender]:
+    calls = deep_gemm_calls(x, a, weights.plain)
+    if cublas := cublas_block_product(a, weights.plain):
+        calls["cuBLASLt product"] = cublas
+        calls["cuBLASLt layer"] = after(lambda: octad.quantize(x, a.format), cublas)
+    peers = {name: Contender(call, copies, expected) for name, call in calls.items()}
+    return peers | {
+        name: replace(each, tolerance=SGLANG_TOLERANCE) for name, each in peers.items() if "DeepGEMM layer" in name
+    }
 
 
 def contenders_for(x: Tensor, weights: Weights) -> dict[str, Contender]:
     m = x.shape[0]
     copies = copies_for(weights.exact.numel(), at_least=32 if m < 2048 else 8)
-    a = octad.quantize(x, "e4m3:1x128")
-
-    def after(first: Callable[[], object], call: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
-        return lambda i: (first(), call(i))[1]
-
+    a = octad.quantize(x, weights.scheme.activations)
+    expected = a.dequantize(torch.float32) @ weights.exact.t()
+    unquantized = x.float() @ weights.exact.t()
     calls = {
         "octad layer": lambda i: weights.layers[i](x),
         "octad layer, batch-invariant": lambda i: weights.invariant_layer(i, x),
         "octad product": lambda i: octad.matmul(a, weights.plain[i], out_dtype=torch.bfloat16),
-        **deep_gemm_calls(x, a, weights.plain),
     }
-    if cublas := cublas_block_product(a, weights.plain):
-        calls["cuBLASLt product"] = cublas
-        calls["cuBLASLt layer"] = after(lambda: octad.quantize(x, "e4m3:1x128"), cublas)
-    if m <= DECODE_TOKENS:
-        for name in [name for name in calls if name == "octad layer" or name.startswith("DeepGEMM layer")]:
-            calls[SPACED + name] = after(lambda: x.mul_(1), calls[name])
-
-    expected = a.dequantize(torch.float32) @ weights.exact.t()
     contenders = {name: Contender(call, copies, expected) for name, call in calls.items()}
-    contenders |= {
-        name: replace(each, tolerance=SGLANG_TOLERANCE) for name, each in contenders.items() if "DeepGEMM layer" in name
-    }
-    contenders["bf16"] = Contender(lambda i: x @ weights.bf16[i].t(), copies, x.float() @ weights.exact.t())
+    contenders["bf16"] = Contender(lambda i: x @ weights.bf16[i].t(), copies, unquantized)
+
+    if weights.scheme != octad.Scheme("fp8-block"):
+        cublas, result = cublas_tensor_product(x, weights.exact, copies)
+        contenders["cuBLASLt per-tensor product"] = Contender(cublas, copies, result)
+        # That family has no FP8 arithmetic.
+        result = expected if a.format.element == "int8" else unquantized
+        forced = functools.partial(on_sm80, calls["octad layer"])
+        return contenders | {"octad layer, mma.sync": Contender(forced, copies, result)}
+
+    contenders |= block_fp8_peers(x, a, weights, expected, copies)
     if m <= DECODE_TOKENS:
+        for name, each in list(contenders.items()):
+            if name == "octad layer" or name.startswith("DeepGEMM layer"):
+                contenders[SPACED + name] = replace(each, call=after(lambda: x.mul_(1), each.call))
         contenders["the spacing kernel alone"] = Contender(lambda _: x.mul_(1), copies)
     return contenders
 
@@ -76,8 +102,8 @@ def time_shape(m: int, weights: Weights) -> dict[str, Timing]:
     return timings
 
 
-def print_host_times(tokens: list[int]) -> None:
-    layer = octad.nn.Linear.from_float(torch.nn.Linear(4096, 4096, bias=False, device="cuda"), "fp8-block")
+def print_host_times(scheme: str, tokens: list[int]) -> None:
+    layer = octad.nn.Linear.from_float(torch.nn.Linear(4096, 4096, bias=False, device="cuda"), scheme)
     print("\nHost time of an eager layer(x), 4096x4096")
     for m in tokens:
         x = torch.randn(m, 4096, device="cuda", dtype=torch.bfloat16)
@@ -86,6 +112,7 @@ def print_host_times(tokens: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scheme", default="fp8-block", help="one that quantizes activations")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=GPU_MODELS, help="whose layer shapes to time")
     parser.add_argument("--tokens", nargs="+", type=int, default=GPU_TOKENS, help="the values of M")
     parser.add_argument("--json", type=Path, help="where to write every timing")
@@ -93,14 +120,14 @@ def main() -> None:
 
     report = Report("cuda", options.json)
     for n, k in shapes_of(options.models):
-        weights = Weights(n, k, "cuda", copies_for(n * k, at_least=32))
+        weights = Weights(n, k, "cuda", copies_for(n * k, at_least=32), options.scheme)
         for m in options.tokens:
             report.add(m, n, k, time_shape(m, weights), plan=octad.explain(weights.layers[0], m))
         del weights
         torch.cuda.empty_cache()
     report.print_times()
     report.print_ratios(RATIOS)
-    print_host_times(options.tokens)
+    print_host_times(options.scheme, options.tokens)
 
 
 if __name__ == "__main__":

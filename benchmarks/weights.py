@@ -16,9 +16,10 @@ DISTINCT_BYTES = 2_000_000_000
 
 
 class Weights:
-    def __init__(self, n: int, k: int, device: str, copies: int) -> None:
+    def __init__(self, n: int, k: int, device: str, copies: int, scheme: str = "fp8-block") -> None:
+        self.scheme = octad.Scheme(scheme)
         torch.manual_seed(0)
-        first = octad.quantize(torch.randn(n, k, device=device, dtype=torch.bfloat16) / k**0.5, "e4m3:128x128")
+        first = octad.quantize(torch.randn(n, k, device=device, dtype=torch.bfloat16) / k**0.5, self.scheme.weights)
         self.exact = first.dequantize(torch.float32)
 
         def repeat(make: Callable[[], T]) -> list[T]:
@@ -26,7 +27,7 @@ class Weights:
             return list(islice(cycle(distinct), copies))
 
         self.plain = repeat(lambda: octad.QTensor.from_codes(first.codes.clone(), first.scales.clone(), first.format))
-        self.layers = repeat(lambda: octad.nn.Linear(first, activations="e4m3:1x128"))
+        self.layers = repeat(lambda: octad.nn.Linear(first, activations=self.scheme.activations))
         self.bf16 = repeat(self.exact.bfloat16)
 
     def invariant_layer(self, copy: int, x: Tensor) -> Tensor:
