@@ -1,13 +1,19 @@
 target_sources(octad PRIVATE
   src/cpu/activations.cpp
+  src/cpu/convert.cpp
   src/cpu/isa.cpp
   src/cpu/matmul.cpp
   src/cpu/pack.cpp
   src/cpu/panels.cpp
   src/cpu/parallel.cpp
+  src/cpu/patches.cpp
   src/cpu/plan.cpp
   src/cpu/processor.cpp
   src/cpu/quantize.cpp
+  src/cpu/rms_norm.cpp
+  src/cpu/rotary.cpp
+  src/cpu/scales.cpp
+  src/cpu/source.cpp
   src/cpu/views.cpp)
 
 # Only these files get instruction-set flags, so the library loads on any x86-64 processor.

@@ -1,101 +1,212 @@
-// The drivers of `quantize` and `dequantize`: they cut a matrix into patches of whole blocks and share those out.
+// The driver of `quantize`.
+//
+// Where one thread can take whole blocks, it finds a patch's largest magnitudes, scales and codes in turn, while the
+// patch is in its cache. Otherwise each of the three is a sweep over the whole stack; a static quantizer has no first.
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/backend.h"
-#include "cpu/parallel.h"
-#include "cpu/row_kernels.h"
-#include "cpu/views.h"
-#include "reference/reference.h"
+#include "cpu/scales.h"
+#include "cpu/source.h"
 
 namespace octad::cpu {
 namespace {
 
-constexpr double kCyclesPerElement = 0.7;
+constexpr double kAmaxCyclesPerElement = 0.15;
+constexpr double kEncodeCyclesPerElement = 0.55;
+constexpr double kCyclesPerScale = 4;
 
-// Quantizing reads a patch twice, so a patch of one row fits in L1, and one of square blocks in L2.
-constexpr int kRowPatchBlocks = 16;
-constexpr int kSquarePatchBlocks = 4;
+// A block of several rows and more elements than this is shared among threads.
+constexpr int64_t kLargestOwnBlock = 1 << 16;
 
-// A patch that has to be copied is one block wide, and tall, which suits a transposed matrix.
-struct Staging {
-  alignas(kCacheLineBytes) float floats[kBlockSize * kBlockSize];
-  alignas(kCacheLineBytes) uint8_t codes[kBlockSize * kBlockSize];
-};
+bool is_empty(const Stack& stack) { return stack.batches == 0 || stack.rows == 0 || stack.cols == 0; }
+bool finds_amax(const Quantization& q) { return q.given != Given::kScale && !is_empty(q.out.codes); }
+int64_t count_grids(const QuantizedStack& out) { return out.shares_scales() ? 1 : out.codes.batches; }
 
-// Calls `body(floats, q, staging)` on the parts of both that make up each patch.
-template <class Body>
-void for_each_patch(const Matrix& floats, const ScaledMatrix& q, int block_rows, const Body& body) {
-  const bool is_staged = floats.col_stride != 1 || q.values.col_stride != 1;
-  const int64_t rows = is_staged ? kBlockSize : block_rows;
-  const int64_t blocks = is_staged ? 1 : block_rows == 1 ? kRowPatchBlocks : kSquarePatchBlocks;
-  const int64_t cols = blocks * kBlockSize;
-  const int64_t across = ceil_div(floats.cols, cols);
-  const int threads = threads_for(kCyclesPerElement * static_cast<double>(floats.rows * floats.cols));
-  parallel_for(ceil_div(floats.rows, rows) * across, threads, [&](int64_t begin, int64_t end) {
-    Staging staging;
-    for (int64_t patch = begin; patch < end; ++patch) {
-      const int64_t row = patch / across * rows;
-      const int64_t col = patch % across * cols;
-      const Matrix scales = window(q.scales, row / q.block_rows, col / kBlockSize, rows, blocks);
-      body(window(floats, row, col, rows, cols), {window(q.values, row, col, rows, cols), scales, q.block_rows},
-           staging);
+bool takes_one_sweep(const Quantization& q) {
+  const QuantizedStack& out = q.out;
+  if (!finds_amax(q) || out.shares_scales()) return false;
+  if (out.block_rows == 1) return true;
+  const int64_t rows = std::min<int64_t>(out.block_rows, out.codes.rows);
+  if (q.source.producer == Producer::kRmsNorm && rows > kMaxPatchRows) return false;
+  return rows * std::min<int64_t>(out.block_cols, out.codes.cols) <= kLargestOwnBlock;
+}
+
+Patching patching_of_codes(const Quantization& q) {
+  return {.batches = q.out.codes.batches,
+          .rows = q.out.codes.rows,
+          .cols = q.out.codes.cols,
+          .block_rows = q.out.block_rows,
+          .block_cols = q.out.block_cols,
+          .is_staged = is_staged(q.source) || q.out.codes.col_stride != 1,
+          .keeps_blocks_whole = takes_one_sweep(q),
+          .keeps_rows_whole = q.source.producer == Producer::kRmsNorm,
+          .live_in = &q};
+}
+
+// Takes each scale for a block of its own.
+Patching patching_of_scales(const Quantization& q) {
+  return {.batches = count_grids(q.out),
+          .rows = q.out.scales.rows,
+          .cols = q.out.scales.cols,
+          .block_cols = 1,
+          .live_in = q.out.shares_scales() ? nullptr : &q,
+          .rows_per_row = q.out.block_rows};
+}
+
+// One thread's steps for a patch. It holds the entries of the patch's blocks in row-major order.
+class Quantizer {
+ public:
+  Quantizer(Isa isa, const Quantization& q, const Patches& patches)
+      : kernels_(row_kernels_of(isa)), q_(q), patches_(patches), reader_(kernels_, q.source) {}
+
+  void quantize(const Window& patch) {
+    begin(patch);
+    // A patch of one tile is produced or copied only once.
+    bool is_one_tile = false;
+    Matrix values;
+    for_each_tile([&](const Window& tile) {
+      is_one_tile = tile.rows == patch.rows && tile.cols == patch.cols;
+      values = reader_.read(tile, is_one_tile);
+      raise_amax(tile, values);
+    });
+    write_scales();
+    kernels_.invert(scales_, entries());
+    for_each_tile([&](const Window& tile) { encode(tile, is_one_tile ? values : reader_.read(tile, true)); });
+  }
+
+  void raise_shared_amax(const Window& patch, uint32_t* shared) {
+    begin(patch);
+    for_each_tile([&](const Window& tile) { raise_amax(tile, reader_.read(tile, false)); });
+    for_each_shared(shared, [](uint32_t own, uint32_t& entry) {
+      const std::atomic_ref amax(entry);
+      uint32_t seen = amax.load(std::memory_order_relaxed);
+      while (seen < own && !amax.compare_exchange_weak(seen, own, std::memory_order_relaxed)) {
+      }
+    });
+  }
+
+  // With null for `shared`, all blocks count as zeros.
+  void write_shared_scales(const Window& blocks, uint32_t* shared) {
+    reset(blocks);
+    if (shared != nullptr) for_each_shared(shared, [](uint32_t& own, uint32_t entry) { own = entry; });
+    write_scales();
+  }
+
+  void encode_by_written_scales(const Window& patch) {
+    begin(patch);
+    load_scales(q_.out.scales, blocks_, scales_);
+    kernels_.invert(scales_, entries());
+    for_each_tile([&](const Window& tile) { encode(tile, reader_.read(tile, true)); });
+  }
+
+ private:
+  [[nodiscard]] int entries() const { return static_cast<int>(blocks_.rows * blocks_.cols); }
+
+  [[nodiscard]] int64_t first_entry(int64_t row) const {
+    return static_cast<int>(row - patch_.row) / q_.out.block_rows * blocks_.cols;
+  }
+
+  void reset(const Window& blocks) {
+    blocks_ = blocks;
+    std::fill_n(amax_bits_, entries() + kSpareEntries, 0);
+    std::fill_n(scales_, entries() + kSpareEntries, 0.0f);
+  }
+
+  void begin(const Window& patch) {
+    patch_ = patch;
+    reset(patches_.blocks_of(patch));
+    reader_.begin(patch);
+  }
+
+  template <class Body>
+  void for_each_tile(const Body& body) {
+    const int64_t most = q_.out.codes.col_stride == 1 ? INT32_MAX : kStagedElements;
+    patches_.for_each_tile(patch_, std::min(reader_.tile_elements(), most), body);
+  }
+
+  template <class Body>
+  void for_each_shared(uint32_t* shared, const Body& body) {
+    const ScaleGrid& grid = q_.out.scales;
+    const int64_t first_row = (q_.out.shares_scales() ? 0 : blocks_.batch) * grid.rows + blocks_.row;
+    for (int64_t row = 0; row < blocks_.rows; ++row) {
+      for (int64_t col = 0; col < blocks_.cols; ++col) {
+        body(amax_bits_[row * blocks_.cols + col], shared[(first_row + row) * grid.cols + blocks_.col + col]);
+      }
     }
-  });
-}
+  }
 
-// Rows `first` to `end` share their scales.
-void quantize_block_row(const RowKernels& kernels, const Matrix& x, const ScaledMatrix& out, int64_t first,
-                        int64_t end) {
-  uint32_t amax_bits[kRowPatchBlocks] = {};
-  for (int64_t row = first; row < end; ++row) kernels.raise_amax(address(x, row, 0), x.dtype, x.cols, amax_bits);
-  float inverse_scales[kRowPatchBlocks];
-  for (int64_t block = 0; block < out.scales.cols; ++block) {
-    const float scale = e4m3_block_scale(amax_bits[block]);
-    *out.scale_at(first, block) = scale;
-    inverse_scales[block] = 1.0f / scale;
+  void raise_amax(const Window& tile, const Matrix& values) {
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      kernels_.raise_group_amax(address(values, row, 0), values.dtype, tile.cols, q_.out.block_cols,
+                                q_.rule.skips_non_finite, amax_bits_ + first_entry(tile.row + row));
+    }
   }
-  for (int64_t row = first; row < end; ++row) {
-    kernels.encode(address(x, row, 0), x.dtype, x.cols, inverse_scales, out.values.at<uint8_t>(row, 0));
+
+  void write_scales() {
+    if (q_.given != Given::kNothing) load_scales(q_.given_scales, blocks_, scales_);
+    kernels_.make_scales(q_.rule, q_.given == Given::kScale ? nullptr : amax_bits_, scales_, entries());
+    store_scales(q_.out.scales, blocks_, scales_);
   }
-}
+
+  void encode(const Window& tile, const Matrix& values) {
+    const Matrix codes = tile.in(q_.out.codes);
+    const Matrix to = contiguous_stand_in(codes, staged_codes_);
+    const Matrix x = tile.in(q_.source.x);
+    // The next patch lies below this one, or to its right.
+    const int64_t ahead =
+        x.element_bytes() * (patch_.cols == q_.source.x.cols ? patch_.rows * x.row_stride : patch_.cols);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const void* from = address(values, row, 0);
+      const auto to_x = reinterpret_cast<intptr_t>(address(x, row, 0)) - reinterpret_cast<intptr_t>(from);
+      kernels_.encode(q_.rule, from, values.dtype, tile.cols,
+                      {scales_ + first_entry(tile.row + row), q_.out.block_cols}, to.at<uint8_t>(row, 0),
+                      x.col_stride == 1 ? to_x + ahead : 0);
+    }
+    copy(to, codes);
+  }
+
+  const RowKernels& kernels_;
+  const Quantization& q_;
+  const Patches& patches_;
+  Window patch_;
+  Window blocks_;
+  uint32_t amax_bits_[kPatchEntries];
+  // Floors or static scales first, then scales, then their inverses.
+  float scales_[kPatchEntries];
+  alignas(kCacheLineBytes) uint8_t staged_codes_[kStagedElements];
+  SourceReader reader_;
+};
 
 }  // namespace
 
-void quantize_matrix(Isa isa, const Matrix& x, const ScaledMatrix& out) {
-  const RowKernels& kernels = row_kernels_of(isa);
-  for_each_patch(x, out, out.block_rows, [&](const Matrix& floats, const ScaledMatrix& q, Staging& staging) {
-    const Matrix from = with_contiguous_rows(floats, staging.floats);
-    const ScaledMatrix to{contiguous_stand_in(q.values, staging.codes), q.scales, q.block_rows};
-    for (int64_t row = 0; row < from.rows; row += q.block_rows) {
-      quantize_block_row(kernels, from, to, row, std::min(row + q.block_rows, from.rows));
-    }
-    copy(to.values, q.values);
-  });
+size_t quantize_workspace_bytes(const Quantization& quantization) {
+  if (!finds_amax(quantization) || takes_one_sweep(quantization)) return 0;
+  const QuantizedStack& out = quantization.out;
+  return count_grids(out) * out.scales.rows * out.scales.cols * sizeof(uint32_t);
 }
 
-void dequantize_matrix(Isa isa, const ScaledMatrix& q, const Matrix& out) {
-  const RowKernels& kernels = row_kernels_of(isa);
-  // With nothing to find in a block first, rows are read from end to end.
-  for_each_patch(out, q, 1, [&](const Matrix& floats, const ScaledMatrix& part, Staging& staging) {
-    const Matrix from = with_contiguous_rows(part.values, staging.codes);
-    const Matrix to = contiguous_stand_in(floats, staging.floats);
-    for (int64_t row = 0; row < to.rows; ++row) {
-      for (int64_t col = 0; col < to.cols; col += kBlockSize) {
-        kernels.convert(address(from, row, col), from.dtype, address(to, row, col), to.dtype,
-                        std::min<int64_t>(kBlockSize, to.cols - col), *part.scale_at(row, col / kBlockSize));
-      }
-    }
-    copy(to, floats);
-  });
+void quantize(Isa isa, const Quantization& quantization, const Context& context) {
+  const auto sweep = [&](const Patches& patches, double cycles_per_element, const auto& body) {
+    patches.share_out(
+        cycles_per_element, [&] { return Quantizer(isa, quantization, patches); }, body);
+  };
+  const Patches codes(patching_of_codes(quantization));
+  const double producer_cycles = producer_cycles_per_element(quantization.source);
+  if (takes_one_sweep(quantization)) {
+    return sweep(codes, producer_cycles + kAmaxCyclesPerElement + kEncodeCyclesPerElement,
+                 [](Quantizer& quantizer, const Window& patch) { quantizer.quantize(patch); });
+  }
+  auto* amax_bits = finds_amax(quantization) ? static_cast<uint32_t*>(context.workspace) : nullptr;
+  if (amax_bits != nullptr) {
+    std::fill_n(amax_bits, quantize_workspace_bytes(quantization) / sizeof(uint32_t), 0);
+    sweep(codes, producer_cycles + kAmaxCyclesPerElement,
+          [&](Quantizer& quantizer, const Window& patch) { quantizer.raise_shared_amax(patch, amax_bits); });
+  }
+  sweep(Patches(patching_of_scales(quantization)), kCyclesPerScale,
+        [&](Quantizer& quantizer, const Window& blocks) { quantizer.write_shared_scales(blocks, amax_bits); });
+  sweep(codes, producer_cycles + kEncodeCyclesPerElement,
+        [](Quantizer& quantizer, const Window& patch) { quantizer.encode_by_written_scales(patch); });
 }
-
-// TODO: vector kernels for everything below.
-size_t quantize_workspace_bytes(const Quantization&) { return 0; }
-void quantize(Isa, const Quantization& quantization, const Context&) { reference::quantize(quantization); }
-void dequantize(Isa, const QuantizedStack& q, const Stack& out) { reference::dequantize(q, out); }
-void convert(Isa, const Conversion& conversion) { reference::convert(conversion); }
-void rms_norm(Isa, const Source& source, const Stack& out) { reference::rms_norm(source, out); }
-void rotary(Isa, const Rotation& rotation) { reference::rotary(rotation); }
-void fill_rotary_table(const Yarn&, const Matrix&) {}
 
 }  // namespace octad::cpu

@@ -11,13 +11,17 @@ include(GoogleTest)
 
 # Tests that run on every instruction set, with what all tests need.
 add_library(octad_kernel_tests OBJECT
+  cpu/convert_test.cpp
   cpu/matmul_determinism_test.cpp
   cpu/matmul_numbers_test.cpp
   cpu/matmul_shapes_test.cpp
   cpu/pack_test.cpp
+  cpu/producers_test.cpp
   cpu/quantize_test.cpp
+  cpu/rotary_test.cpp
   support/buffer.cpp
-  support/product.cpp)
+  support/product.cpp
+  support/quantizing.cpp)
 target_include_directories(octad_kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(octad_kernel_tests PUBLIC octad GTest::gtest_main $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 # Assertions expand to much code, which takes longer to optimize fully than to run.

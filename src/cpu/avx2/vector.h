@@ -14,13 +14,24 @@ struct Vector {
   static constexpr int kLanes = 8;
   using Floats = float __attribute__((vector_size(32)));
   using Bits = uint32_t __attribute__((vector_size(32)));
+  using Words = uint16_t __attribute__((vector_size(32)));
   using Bytes = uint8_t __attribute__((vector_size(32)));
 
   static OCTAD_INLINE Floats broadcast(float value) { return _mm256_set1_ps(value); }
   static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static OCTAD_INLINE Bits max(Bits a, Bits b) { return bits(_mm256_max_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Words max(Words a, Words b) { return a > b ? a : b; }
   static OCTAD_INLINE Bytes max(Bytes a, Bytes b) { return a > b ? a : b; }
   static OCTAD_INLINE Bits min(Bits a, Bits b) { return bits(_mm256_min_epu32(raw(a), raw(b))); }
+
+  /// A NaN stays one.
+  static OCTAD_INLINE Floats at_most(Floats a, Floats limit) { return _mm256_min_ps(limit, a); }
+
+  /// Signed integers, from numbers below 2^31. They saturate at the other end.
+  static OCTAD_INLINE Bits round(Floats a) { return bits(_mm256_cvtps_epi32(a)); }
+  static OCTAD_INLINE Bits truncate(Floats a) { return bits(_mm256_cvttps_epi32(a)); }
+
+  static OCTAD_INLINE Floats swap_neighbours(Floats a) { return _mm256_permute_ps(a, _MM_SHUFFLE(2, 3, 0, 1)); }
 
   /// `sum += a * b`, in place and in the order written. With the intrinsic, GCC spills from a tile of ten sums on.
   static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
@@ -44,6 +55,10 @@ struct Vector {
   static OCTAD_INLINE Bits load_uint16(const void* from) { return bits(_mm256_cvtepu16_epi32(load_half(from))); }
   static OCTAD_INLINE Bits load_uint8(const void* from) { return bits(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 
+  static OCTAD_INLINE Floats load_int8(const void* from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+  }
+
   static OCTAD_INLINE void store(float* to, Floats a) { _mm256_storeu_ps(to, a); }
 
   static OCTAD_INLINE void store_float16(void* to, Floats a) {
@@ -56,12 +71,16 @@ struct Vector {
     _mm_storeu_si128(static_cast<__m128i*>(to), words);
   }
 
-  /// Stores four vectors as bytes: a magnitude below 128, under the top bit of its lane in `signs`.
-  static OCTAD_INLINE void store_sign_magnitude(void* to, const Bits (&signs)[4], const Bits (&magnitudes)[4]) {
-    const __m256i bytes =
-        _mm256_or_si256(narrow(magnitudes), _mm256_and_si256(narrow(signs), _mm256_set1_epi8(INT8_MIN)));
+  /// Signed integers as signed bytes, saturating, in an order that only `store_packed` knows.
+  static OCTAD_INLINE Bytes pack(const Bits (&a)[4]) {
+    return reinterpret_cast<Bytes>(
+        _mm256_packs_epi16(_mm256_packs_epi32(raw(a[0]), raw(a[1])), _mm256_packs_epi32(raw(a[2]), raw(a[3]))));
+  }
+
+  static OCTAD_INLINE void store_packed(void* to, Bytes a) {
+    // Packing works within 128-bit parts, so it leaves runs of four bytes out of order.
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_permutevar8x32_epi32(bytes, order));
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_permutevar8x32_epi32(reinterpret_cast<__m256i>(a), order));
   }
 
   /// Splits `4 * kLanes` codes into the even and the odd ones, each as the float16 that `stage_e4m3` describes.
@@ -77,11 +96,6 @@ struct Vector {
   static OCTAD_INLINE __m256i raw(Bits a) { return reinterpret_cast<__m256i>(a); }
   static OCTAD_INLINE Bits bits(__m256i a) { return reinterpret_cast<Bits>(a); }
   static OCTAD_INLINE __m128i load_half(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
-
-  // Saturation keeps each sign. The packing works within 128-bit parts, so it leaves runs of four bytes out of order.
-  static OCTAD_INLINE __m256i narrow(const Bits (&a)[4]) {
-    return _mm256_packs_epi16(_mm256_packs_epi32(raw(a[0]), raw(a[1])), _mm256_packs_epi32(raw(a[2]), raw(a[3])));
-  }
 };
 
 }  // namespace octad::cpu::avx2

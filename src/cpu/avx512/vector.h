@@ -19,13 +19,19 @@ struct Vector {
   static constexpr int kLanes = 16;
   using Floats = float __attribute__((vector_size(64)));
   using Bits = uint32_t __attribute__((vector_size(64)));
+  using Words = uint16_t __attribute__((vector_size(64)));
   using Bytes = uint8_t __attribute__((vector_size(64)));
 
   static OCTAD_INLINE Floats broadcast(float value) { return _mm512_set1_ps(value); }
   static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static OCTAD_INLINE Bits max(Bits a, Bits b) { return bits(_mm512_max_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Words max(Words a, Words b) { return a > b ? a : b; }
   static OCTAD_INLINE Bytes max(Bytes a, Bytes b) { return a > b ? a : b; }
   static OCTAD_INLINE Bits min(Bits a, Bits b) { return bits(_mm512_min_epu32(raw(a), raw(b))); }
+  static OCTAD_INLINE Floats at_most(Floats a, Floats limit) { return _mm512_min_ps(limit, a); }
+  static OCTAD_INLINE Bits round(Floats a) { return bits(_mm512_cvtps_epi32(a)); }
+  static OCTAD_INLINE Bits truncate(Floats a) { return bits(_mm512_cvttps_epi32(a)); }
+  static OCTAD_INLINE Floats swap_neighbours(Floats a) { return _mm512_permute_ps(a, _MM_SHUFFLE(2, 3, 0, 1)); }
 
   static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #ifdef __AVX512F__
@@ -46,6 +52,10 @@ struct Vector {
     return bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
   }
 
+  static OCTAD_INLINE Floats load_int8(const void* from) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+  }
+
   static OCTAD_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a); }
 
   static OCTAD_INLINE void store_float16(void* to, Floats a) {
@@ -56,11 +66,14 @@ struct Vector {
     _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(raw(a)));
   }
 
-  static OCTAD_INLINE void store_sign_magnitude(void* to, const Bits (&signs)[4], const Bits (&magnitudes)[4]) {
-    const __m512i bytes =
-        _mm512_or_si512(narrow(magnitudes), _mm512_and_si512(narrow(signs), _mm512_set1_epi8(INT8_MIN)));
+  static OCTAD_INLINE Bytes pack(const Bits (&a)[4]) {
+    return reinterpret_cast<Bytes>(
+        _mm512_packs_epi16(_mm512_packs_epi32(raw(a[0]), raw(a[1])), _mm512_packs_epi32(raw(a[2]), raw(a[3]))));
+  }
+
+  static OCTAD_INLINE void store_packed(void* to, Bytes a) {
     const Bits order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    _mm512_storeu_si512(to, _mm512_permutexvar_epi32(raw(order), bytes));
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi32(raw(order), reinterpret_cast<__m512i>(a)));
   }
 
   static OCTAD_INLINE void e4m3_to_float16(const uint8_t* codes, void* even, void* odd) {
@@ -77,10 +90,6 @@ struct Vector {
 
   static OCTAD_INLINE __m256i load_half(const void* from) {
     return _mm256_loadu_si256(static_cast<const __m256i*>(from));
-  }
-
-  static OCTAD_INLINE __m512i narrow(const Bits (&a)[4]) {
-    return _mm512_packs_epi16(_mm512_packs_epi32(raw(a[0]), raw(a[1])), _mm512_packs_epi32(raw(a[2]), raw(a[3])));
   }
 };
 

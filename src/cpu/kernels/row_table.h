@@ -1,14 +1,28 @@
 // Instantiates every row kernel for one vector type.
 #pragma once
 
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/amax.h"
+#include "cpu/kernels/codes.h"
+#include "cpu/kernels/producers.h"
+#include "cpu/kernels/rotate.h"
 #include "cpu/row_kernels.h"
 
 namespace octad::cpu::kernels {
 
 template <class V>
 consteval RowKernels make_row_table() {
-  return {.convert = convert<V>, .raise_amax = raise_amax<V>, .encode = encode<V>};
+  static_assert(V::kLanes <= kSpareEntries);
+  return {.scale = scale<V>,
+          .raise_group_amax = raise_group_amax<V>,
+          .make_scales = make_scales<V>,
+          .invert = invert<V>,
+          .encode = encode<V>,
+          .recode = recode<V>,
+          .silu_mul = silu_mul<V>,
+          .sum_squares = sum_squares<V>,
+          .normalize = normalize<V>,
+          .rotate_halves = rotate_halves<V>,
+          .rotate_neighbours = rotate_neighbours<V>};
 }
 
 }  // namespace octad::cpu::kernels

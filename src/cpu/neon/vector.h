@@ -14,13 +14,19 @@ struct Vector {
   static constexpr int kLanes = 4;
   using Floats = float __attribute__((vector_size(16)));
   using Bits = uint32_t __attribute__((vector_size(16)));
+  using Words = uint16_t __attribute__((vector_size(16)));
   using Bytes = uint8_t __attribute__((vector_size(16)));
 
   static OCTAD_INLINE Floats broadcast(float value) { return vdupq_n_f32(value); }
   static OCTAD_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static OCTAD_INLINE Bits max(Bits a, Bits b) { return vmaxq_u32(a, b); }
+  static OCTAD_INLINE Words max(Words a, Words b) { return a > b ? a : b; }
   static OCTAD_INLINE Bytes max(Bytes a, Bytes b) { return vmaxq_u8(a, b); }
   static OCTAD_INLINE Bits min(Bits a, Bits b) { return vminq_u32(a, b); }
+  static OCTAD_INLINE Floats at_most(Floats a, Floats limit) { return vminq_f32(a, limit); }
+  static OCTAD_INLINE Bits round(Floats a) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(a)); }
+  static OCTAD_INLINE Bits truncate(Floats a) { return vreinterpretq_u32_s32(vcvtq_s32_f32(a)); }
+  static OCTAD_INLINE Floats swap_neighbours(Floats a) { return vrev64q_f32(a); }
 
   static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
     asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
@@ -37,13 +43,19 @@ struct Vector {
     return vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(read<uint32_t>(from))))));
   }
 
+  static OCTAD_INLINE Floats load_int8(const void* from) {
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(read<uint32_t>(from)))))));
+  }
+
   static OCTAD_INLINE void store(float* to, Floats a) { vst1q_f32(to, a); }
   static OCTAD_INLINE void store_float16(void* to, Floats a) { write(to, vcvt_f16_f32(a)); }
   static OCTAD_INLINE void store_uint16(void* to, Bits a) { write(to, vmovn_u32(a)); }
 
-  static OCTAD_INLINE void store_sign_magnitude(void* to, const Bits (&signs)[4], const Bits (&magnitudes)[4]) {
-    write(to, narrow(magnitudes) | (narrow(signs) & 0x80));
+  static OCTAD_INLINE Bytes pack(const Bits (&a)[4]) {
+    return vreinterpretq_u8_s8(vqmovn_high_s16(vqmovn_s16(narrow(a[0], a[1])), narrow(a[2], a[3])));
   }
+
+  static OCTAD_INLINE void store_packed(void* to, Bytes a) { write(to, a); }
 
   static OCTAD_INLINE void e4m3_to_float16(const uint8_t* codes, void* even, void* odd) {
     const auto pairs = read<int16x8_t>(codes);
@@ -67,10 +79,6 @@ struct Vector {
 
   static OCTAD_INLINE int16x8_t narrow(Bits low, Bits high) {
     return vqmovn_high_s32(vqmovn_s32(vreinterpretq_s32_u32(low)), vreinterpretq_s32_u32(high));
-  }
-
-  static OCTAD_INLINE Bytes narrow(const Bits (&a)[4]) {
-    return vreinterpretq_u8_s8(vqmovn_high_s16(vqmovn_s16(narrow(a[0], a[1])), narrow(a[2], a[3])));
   }
 };
 

@@ -64,6 +64,21 @@ __m256i cvtps_ph(__m512 a) {
       a, [](float lane) { return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(lane), kRounding), 0); });
 }
 
+inline __m512i cvtps_epi32(__m512 a) {
+  return convert_lanes<float, int32_t, __m512i>(a, [](float lane) { return _mm_cvtss_si32(_mm_set_ss(lane)); });
+}
+
+inline __m512i cvttps_epi32(__m512 a) {
+  return convert_lanes<float, int32_t, __m512i>(a, [](float lane) { return _mm_cvttss_si32(_mm_set_ss(lane)); });
+}
+
+inline __m512 permute_ps(__m512 a, int choices) {
+  const Lanes<float, 16> from(a);
+  Lanes<float, 16> to(a);
+  for (int i = 0; i < 16; ++i) to.at[i] = from.at[i / 4 * 4 + (choices >> (i % 4 * 2) & 3)];
+  return to.as<__m512>();
+}
+
 inline float reduce_add_ps(__m512 a) {
   return reduce<float>(a, [](float x, float y) { return x + y; });
 }
@@ -85,6 +100,16 @@ inline uint32_t reduce_max_epu32(__m512i a) {
 #define _mm512_cvtepu16_epi32 octad::test::model::cast_lanes<uint16_t, uint32_t, __m512i>
 #undef _mm512_cvtepi32_epi16
 #define _mm512_cvtepi32_epi16 octad::test::model::cast_lanes<uint32_t, uint16_t, __m256i>
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32 octad::test::model::cast_lanes<int8_t, int32_t, __m512i>
+#undef _mm512_cvtepi32_ps
+#define _mm512_cvtepi32_ps octad::test::model::cast_lanes<int32_t, float, __m512>
+#undef _mm512_cvtps_epi32
+#define _mm512_cvtps_epi32 octad::test::model::cvtps_epi32
+#undef _mm512_cvttps_epi32
+#define _mm512_cvttps_epi32 octad::test::model::cvttps_epi32
+#undef _mm512_permute_ps
+#define _mm512_permute_ps octad::test::model::permute_ps
 #undef _mm512_reduce_add_ps
 #define _mm512_reduce_add_ps octad::test::model::reduce_add_ps
 #undef _mm512_reduce_max_epu32
