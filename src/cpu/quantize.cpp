@@ -103,10 +103,6 @@ class Quantizer {
  private:
   [[nodiscard]] int entries() const { return static_cast<int>(blocks_.rows * blocks_.cols); }
 
-  [[nodiscard]] int64_t first_entry(int64_t row) const {
-    return static_cast<int>(row - patch_.row) / q_.out.block_rows * blocks_.cols;
-  }
-
   void reset(const Window& blocks) {
     blocks_ = blocks;
     std::fill_n(amax_bits_, entries() + kSpareEntries, 0);
@@ -125,6 +121,20 @@ class Quantizer {
     patches_.for_each_tile(patch_, std::min(reader_.tile_elements(), most), body);
   }
 
+  // Calls `body(row, first_entry)`.
+  template <class Body>
+  void for_each_row(const Window& tile, const Body& body) {
+    const int64_t block_rows = q_.out.block_rows;
+    int64_t entry = (tile.row - patch_.row) / block_rows * blocks_.cols;
+    int64_t left = block_rows - (tile.row - patch_.row) % block_rows;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      body(row, entry);
+      if (--left != 0) continue;
+      entry += blocks_.cols;
+      left = block_rows;
+    }
+  }
+
   template <class Body>
   void for_each_shared(uint32_t* shared, const Body& body) {
     const ScaleGrid& grid = q_.out.scales;
@@ -137,10 +147,10 @@ class Quantizer {
   }
 
   void raise_amax(const Window& tile, const Matrix& values) {
-    for (int64_t row = 0; row < tile.rows; ++row) {
+    for_each_row(tile, [&](int64_t row, int64_t first_entry) {
       kernels_.raise_group_amax(address(values, row, 0), values.dtype, tile.cols, q_.out.block_cols,
-                                q_.rule.skips_non_finite, amax_bits_ + first_entry(tile.row + row));
-    }
+                                q_.rule.skips_non_finite, amax_bits_ + first_entry);
+    });
   }
 
   void write_scales() {
@@ -154,15 +164,13 @@ class Quantizer {
     const Matrix to = contiguous_stand_in(codes, staged_codes_);
     const Matrix x = tile.in(q_.source.x);
     // The next patch lies below this one, or to its right.
-    const int64_t ahead =
-        x.element_bytes() * (patch_.cols == q_.source.x.cols ? patch_.rows * x.row_stride : patch_.cols);
-    for (int64_t row = 0; row < tile.rows; ++row) {
+    const int64_t next = patch_.cols == q_.source.x.cols ? patch_.rows * x.row_stride : patch_.cols;
+    for_each_row(tile, [&](int64_t row, int64_t first_entry) {
       const void* from = address(values, row, 0);
-      const auto to_x = reinterpret_cast<intptr_t>(address(x, row, 0)) - reinterpret_cast<intptr_t>(from);
-      kernels_.encode(q_.rule, from, values.dtype, tile.cols,
-                      {scales_ + first_entry(tile.row + row), q_.out.block_cols}, to.at<uint8_t>(row, 0),
-                      x.col_stride == 1 ? to_x + ahead : 0);
-    }
+      const intptr_t ahead = reinterpret_cast<intptr_t>(address(x, row, 0)) + next * x.element_bytes();
+      kernels_.encode(q_.rule, from, values.dtype, tile.cols, {scales_ + first_entry, q_.out.block_cols},
+                      to.at<uint8_t>(row, 0), x.col_stride == 1 ? ahead - reinterpret_cast<intptr_t>(from) : 0);
+    });
     copy(to, codes);
   }
 

@@ -81,10 +81,11 @@ float sum_squares(const NormRun& run, float factor) {
 }
 
 template <class V, DType kDType, DType kWeight>
-void normalize_steps(const NormRun run, float factor, const void* weight, void* to, bool updates_residual) {
-  for (int64_t i = 0; i < run.count; i += V::kLanes) {
-    const auto t = load_sum<V, kDType>(run.x, run.residual, i);
-    if (run.residual != nullptr && updates_residual) store_elements<V, kDType>(run.residual, i, t);
+void normalize_steps(const void* x, void* residual, const void* weight, void* to, int64_t count, float factor,
+                     bool updates_residual) {
+  for (int64_t i = 0; i < count; i += V::kLanes) {
+    const auto t = load_sum<V, kDType>(x, residual, i);
+    if (residual != nullptr && updates_residual) store_elements<V, kDType>(residual, i, t);
     store_elements<V, kDType>(to, i, t * factor * load_elements<V, kWeight>(weight, i));
   }
 }
@@ -92,14 +93,14 @@ void normalize_steps(const NormRun run, float factor, const void* weight, void* 
 template <class V>
 void normalize(const NormRun& run, float factor, const void* weight, DType weight_dtype, void* to,
                bool updates_residual) {
-  void (*steps)(NormRun, float, const void*, void*, bool) = nullptr;
+  void (*steps)(const void*, void*, const void*, void*, int64_t, float, bool) = nullptr;
   with_float_dtype(run.dtype, [&]<DType kDType>() {
     with_float_dtype(weight_dtype, [&]<DType kWeight>() { steps = normalize_steps<V, kDType, kWeight>; });
   });
   const Operand operands[] = {operand(run.x, run.dtype), operand(run.residual, run.dtype, updates_residual),
                               operand(weight, weight_dtype), operand(to, run.dtype, true)};
   in_multiples<V::kLanes>(run.count, operands, [&](void* const* at, int64_t /*first*/, int64_t whole) {
-    steps({at[0], at[1], run.dtype, whole}, factor, at[2], at[3], updates_residual);
+    steps(at[0], at[1], at[2], at[3], whole, factor, updates_residual);
   });
 }
 
