@@ -19,6 +19,15 @@ constexpr double kCyclesPerScale = 4;
 // A block of several rows and more elements than this is shared among threads.
 constexpr int64_t kLargestOwnBlock = 1 << 16;
 
+// The short rows of a tall tile are no stream to the processor, and stores that miss the cache hold up all later ones.
+constexpr int kRowsAhead = 4;
+
+void prefetch_start(const Matrix& codes, int64_t row) {
+  for (int64_t col = 0; col < std::min<int64_t>(codes.cols, 8 * kCacheLineBytes); col += kCacheLineBytes) {
+    __builtin_prefetch(codes.at<uint8_t>(row, col), 1);
+  }
+}
+
 bool is_empty(const Stack& stack) { return stack.batches == 0 || stack.rows == 0 || stack.cols == 0; }
 bool finds_amax(const Quantization& q) { return q.given != Given::kScale && !is_empty(q.out.codes); }
 int64_t count_grids(const QuantizedStack& out) { return out.shares_scales() ? 1 : out.codes.batches; }
@@ -166,6 +175,7 @@ class Quantizer {
     // The next patch lies below this one, or to its right.
     const int64_t next = patch_.cols == q_.source.x.cols ? patch_.rows * x.row_stride : patch_.cols;
     for_each_row(tile, [&](int64_t row, int64_t first_entry) {
+      if (row + kRowsAhead < tile.rows) prefetch_start(to, row + kRowsAhead);
       const void* from = address(values, row, 0);
       const intptr_t ahead = reinterpret_cast<intptr_t>(address(x, row, 0)) + next * x.element_bytes();
       kernels_.encode(q_.rule, from, values.dtype, tile.cols, {scales_ + first_entry, q_.out.block_cols},
