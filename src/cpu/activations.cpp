@@ -1,6 +1,8 @@
 #include "cpu/activations.h"
 
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 
 #include "cpu/parallel.h"
 #include "cpu/views.h"
@@ -8,18 +10,25 @@
 namespace octad::cpu {
 namespace {
 
-constexpr double kCyclesPerElement = 0.7;
+constexpr double kCyclesPerWord = 0.7;
+constexpr double kSpillCyclesPerWord = 2;
 
 // A token whose largest magnitude has an exponent in this range is summed as it is; any other is moved to the range's
-// nearer end. There a block's sum cannot overflow, and terms far below the largest are still normal floats.
+// nearer end. There a segment's sum cannot overflow, and terms far below the largest are still normal floats.
 constexpr int kLeastExponent = -40;
 constexpr int kGreatestExponent = 100;
 
+// The range ends sooner for a scale, which multiplies sums of up to 2^30, and for a value that is lifted.
+constexpr int kGreatestScaleExponent = 90;
+
+// Matrix registers flush subnormals. Lifted by this power of two, the least bfloat16 times the least code is normal.
+constexpr int kLiftExponent = 17;
+
 float power_of_two(int exponent) { return float_from_bits(static_cast<uint32_t>(127 + exponent) << 23); }
 
-void put_even_columns_first(float* block) {
-  for (float* line = block; line != block + kBlockSize; line += kCacheLineBytes) {
-    float plain[kCacheLineBytes];
+void put_even_columns_first(Word* words, int count) {
+  for (Word* line = words; line != words + count; line += kCacheLineBytes) {
+    Word plain[kCacheLineBytes];
     std::copy_n(line, kCacheLineBytes, plain);
     for (int i = 0; i < kCacheLineBytes / 2; ++i) {
       line[i] = plain[2 * i];
@@ -28,46 +37,176 @@ void put_even_columns_first(float* block) {
   }
 }
 
-}  // namespace
-
-size_t Activations::workspace_bytes(int64_t tokens, int64_t cols) {
-  return tokens * (round_up(cols, kBlockSize) + 1) * sizeof(float);
+// Where the sum of a pair of codes is beyond 128, moves the second one to its place in `rest`, which is zero elsewhere.
+void split_pairs(Word* words, int count, Word* rest) {
+  int16_t pairs[2 * kChunkWords];
+  int16_t moved[2 * kChunkWords];
+  memcpy(pairs, words, count * sizeof(Word));
+  for (int i = 0; i < 2 * count; ++i) {
+    const auto sum = static_cast<int16_t>(static_cast<int8_t>(pairs[i]) + (pairs[i] >> 8));
+    moved[i] = static_cast<int16_t>(pairs[i] & (sum > 128 || sum < -128 ? ~0xff : 0));
+    pairs[i] = static_cast<int16_t>(pairs[i] ^ moved[i]);
+  }
+  memcpy(words, pairs, count * sizeof(Word));
+  memcpy(rest, moved, count * sizeof(Word));
 }
 
-Activations::Activations(const Kernels& kernels, const ScaledMatrix& a, int64_t first, int64_t tokens,
-                         ColumnOrder order, void* workspace)
-    : order_(order),
-      tokens_(tokens),
-      blocks_(ceil_div(a.values.cols, kBlockSize)),
-      values_(static_cast<float*>(workspace)),
-      factors_(values_ + offset(blocks_, 0)) {
-  const int threads = threads_for(kCyclesPerElement * static_cast<double>(tokens * a.values.cols));
-  parallel_for(tokens, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin; token < end; ++token) convert_token(kernels, a, first + token, token);
+}  // namespace
+
+template <class T>
+T* Activations::take(int64_t count) {
+  const uintptr_t start = end_;
+  end_ += round_up(count * sizeof(T), kCacheLineBytes);
+  return reinterpret_cast<T*>(start);
+}
+
+Activations::Activations(const RowKernels* kernels, const Product& product, const Plan& plan, void* workspace,
+                         SegmentCount count)
+    : kernels_(kernels),
+      a_(product.a),
+      multiplier_(*plan.multiplier),
+      order_(plan.method == Method::kDot ? multiplier_.dot_order : ColumnOrder::kPlain),
+      spills_codes_(multiplier_.add_spills != nullptr && plan.method != Method::kDot),
+      count_(count),
+      tokens_(plan.pass_tokens),
+      end_(reinterpret_cast<uintptr_t>(workspace)),
+      // A matrix register that starts at the last token reads on.
+      words_(take<Word>(round_up(count.words, kChunkWords) * tokens_ +
+                        (plan.method == Method::kMatrix ? kMatrixSide * kChunkWords : 0))),
+      segments_(take<Segment>(count.segments)),
+      factors_(take<float>(tokens_)),
+      token_scales_(take<TokenScale>(multiplier_.operand != DType::kFloat32 ? count.segments * tokens_ : 0)),
+      spill_starts_(take<int32_t>(spills_codes_ ? count.segments * (tokens_ + 1) : 0)),
+      spills_(take<Spill>(spills_codes_ ? count.words * tokens_ : 0)) {}
+
+size_t Activations::workspace_bytes(const Product& product, const Plan& plan) {
+  return Activations(nullptr, product, plan, nullptr, cut_segments(product, plan, nullptr)).end_;
+}
+
+Activations::Activations(const RowKernels& kernels, const Product& product, const Plan& plan, void* workspace)
+    : Activations(&kernels, product, plan, workspace, cut_segments(product, plan, nullptr)) {
+  cut_segments(product, plan, segments_);
+}
+
+void Activations::convert(int64_t first, int64_t tokens) {
+  tokens_ = tokens;
+  const auto all_words = static_cast<double>(tokens * count_.words);
+  const auto convert_token = multiplier_.operand == DType::kFloat32 ? &Activations::convert_to_floats
+                             : a_.is_quantized()                    ? &Activations::convert_codes
+                                                                    : &Activations::convert_bfloat16;
+  parallel_for(tokens, threads_for(kCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) (this->*convert_token)(first + token, token);
+  });
+  if (!spills_codes_) return;
+  parallel_for(count_.segments, threads_for(kSpillCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) find_spills(segments_[index]);
   });
 }
 
-void Activations::convert_token(const Kernels& kernels, const ScaledMatrix& a, int64_t row, int64_t token) {
-  uint32_t amax_bits = 0;
-  for (int64_t index = 0; index < blocks_; ++index) {
-    float staging[kBlockSize];
-    const Matrix from = with_contiguous_rows(window(a.values, row, index * kBlockSize, 1, kBlockSize), staging);
-    float* to = values_ + offset(index, token);
-    kernels.rows->convert(from.data, from.dtype, to, DType::kFloat32, from.cols,
-                          a.is_quantized() ? *a.scale_at(row, index) : 1.0f);
-    std::fill(to + from.cols, to + kBlockSize, 0.0f);
-    kernels.rows->raise_amax(to, DType::kFloat32, kBlockSize, &amax_bits);
-  }
+DotTile Activations::dot_tile() const {
+  DotTile tile{};
+  tile.activations = words_;
+  tile.segments = segments_;
+  tile.segment_count = count_.segments;
+  tile.token_scales = token_scales_;
+  return tile;
+}
 
+// Returns where the segment's own columns go.
+void* Activations::clear_padding(const Segment& segment, int64_t token) const {
+  Word* to = words(segment, token);
+  if (segment.end - segment.first != segment.words * word_cols(multiplier_.operand)) std::fill_n(to, segment.words, 0);
+  return reinterpret_cast<char*>(to) + (segment.first - segment.col) * size_bytes(multiplier_.operand);
+}
+
+// Those columns of a row, which lie in one segment, times `factor`.
+void Activations::convert_run(int64_t row, int64_t first, int64_t end, void* to, float factor) const {
+  Word staging[kChunkWords];
+  const Matrix from = with_contiguous_rows(window(a_.values, row, first, 1, end - first), staging);
+  kernels_->convert(from.data, from.dtype, to, multiplier_.operand, from.cols, factor);
+}
+
+// The power of two that a token is divided by.
+int Activations::choose_excess(int64_t token, uint32_t amax_bits) const {
   const int exponent = static_cast<int>(amax_bits >> 23) - 127;
-  const int excess = exponent - std::clamp(exponent, kLeastExponent, kGreatestExponent);
+  const int greatest = multiplier_.operand == DType::kFloat32 ? kGreatestExponent : kGreatestScaleExponent;
+  const int excess = exponent - std::clamp(exponent, kLeastExponent, greatest);
   factors_[token] = power_of_two(excess);
-  for (int64_t index = 0; index < blocks_; ++index) {
-    float* values = values_ + offset(index, token);
-    kernels.rows->convert(values, DType::kFloat32, values, DType::kFloat32, kBlockSize,
-                          power_of_two(kDecoderExponent - excess));
-    if (order_ == ColumnOrder::kEvenThenOdd) put_even_columns_first(values);
+  return excess;
+}
+
+void Activations::convert_to_floats(int64_t row, int64_t token) const {
+  uint32_t amax_bits = 0;
+  for (const Segment& segment : segments()) {
+    auto* to = static_cast<float*>(clear_padding(segment, token));
+    for (int64_t first = segment.first, end = 0; first < segment.end; first = end) {
+      end = std::min<int64_t>(segment.end, a_.end_of_block(first));
+      convert_run(row, first, end, to + (first - segment.first),
+                  a_.is_quantized() ? *a_.scale_at(row, first / a_.block_cols) : 1.0f);
+    }
+    kernels_->raise_amax(words(segment, token), DType::kFloat32, segment.words, &amax_bits);
   }
+  const float factor = power_of_two(multiplier_.decoder_exponent - choose_excess(token, amax_bits));
+  for (const Segment& segment : segments()) {
+    Word* values = words(segment, token);
+    kernels_->convert(values, DType::kFloat32, values, DType::kFloat32, segment.words, factor);
+    if (order_ == ColumnOrder::kEvenThenOdd) put_even_columns_first(values, segment.words);
+  }
+}
+
+void Activations::convert_bfloat16(int64_t row, int64_t token) const {
+  uint32_t amax_bits = 0;
+  for (int64_t col = 0; col < a_.values.cols; col += kBlockSize) {
+    uint16_t staging[kBlockSize];
+    const Matrix from = with_contiguous_rows(window(a_.values, row, col, 1, kBlockSize), staging);
+    kernels_->raise_amax(from.data, from.dtype, from.cols, &amax_bits);
+  }
+  const float factor = power_of_two(multiplier_.decoder_exponent + kLiftExponent - choose_excess(token, amax_bits));
+  for (const Segment& segment : segments()) {
+    convert_run(row, segment.first, segment.end, clear_padding(segment, token), factor);
+    *token_scales(segment, token) = {power_of_two(-kLiftExponent), 0};
+  }
+}
+
+void Activations::convert_codes(int64_t row, int64_t token) const {
+  uint32_t amax_bits = 0;
+  for (const Segment& segment : segments()) {
+    amax_bits = std::max(amax_bits, float_bits(*a_.scale_at(row, segment.a_block)) & kFloatMagnitudeMask);
+  }
+  const float factor = power_of_two(-choose_excess(token, amax_bits));
+  int32_t run_sum = 0;
+  for (const Segment& segment : segments()) {
+    void* to = clear_padding(segment, token);
+    if (multiplier_.operand == DType::kInt8) {
+      const int cols = segment.end - segment.first;
+      copy(window(a_.values, row, segment.first, 1, cols), {to, DType::kInt8, 1, cols, cols});
+      const auto* codes = static_cast<const int8_t*>(to);
+      if (multiplier_.weight_offset != 0) run_sum = std::accumulate(codes, codes + cols, run_sum);
+    } else {
+      convert_run(row, segment.first, segment.end, to, power_of_two(multiplier_.decoder_exponent));
+    }
+    if (!segment.ends_run) continue;
+    *token_scales(segment, token) = {*a_.scale_at(row, segment.a_block) * factor, -multiplier_.weight_offset * run_sum};
+    run_sum = 0;
+  }
+}
+
+void Activations::find_spills(const Segment& segment) const {
+  Spill* list = spill_list(segment);
+  int32_t* starts = spill_starts(segment);
+  const int count = segment.words;
+  int32_t size = 0;
+  for (int64_t token = 0; token < tokens_; ++token) {
+    starts[token] = size;
+    Word rest[kChunkWords];
+    split_pairs(words(segment, token), count, rest);
+    // Without a branch, which would often be mispredicted.
+    for (int word = 0; word < count; ++word) {
+      list[size] = {rest[word], static_cast<uint16_t>(token), static_cast<uint16_t>(word)};
+      size += static_cast<int>(rest[word] != 0);
+    }
+  }
+  starts[tokens_] = size;
 }
 
 }  // namespace octad::cpu

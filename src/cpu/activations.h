@@ -3,46 +3,90 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cpu/kernels.h"
+#include "cpu/plan.h"
+#include "cpu/segments.h"
 #include "formats/operands.h"
 
 namespace octad::cpu {
 
-enum class ColumnOrder : uint8_t {
-  kPlain,
-  /// In each run of `kCacheLineBytes` columns the even ones come first, as they do when a line of codes is decoded.
-  kEvenThenOdd,
-};
-
-/// A run of tokens in the workspace, as float32 `[blocks of K, tokens, kBlockSize]` and padded with zeros. A tile of
-/// any height so finds its block in one piece.
+/// The tokens of one pass in the workspace, as words `[chunks of K, tokens, kChunkWords]`. A tile of any height so
+/// finds its segment in one piece.
 ///
-/// Each token is multiplied by a power of two of its own. That makes up for the decoder's factor, and keeps the sums
-/// of a block, which are not yet scaled, clear of overflow and underflow.
+/// Each token is multiplied by a power of two of its own: its values if they are floats, and otherwise its scales.
+/// That keeps the sums of a segment, which the weights' scales have not yet reached, clear of overflow and underflow.
 class Activations {
  public:
-  static size_t workspace_bytes(int64_t tokens, int64_t cols);
+  static size_t workspace_bytes(const Product& product, const Plan& plan);
 
-  /// Converts rows `first` to `first + tokens` of `a`.
-  Activations(const Kernels& kernels, const ScaledMatrix& a, int64_t first, int64_t tokens, ColumnOrder order,
-              void* workspace);
+  Activations(const RowKernels& kernels, const Product& product, const Plan& plan, void* workspace);
 
-  [[nodiscard]] const float* block(int64_t index, int64_t token) const { return values_ + offset(index, token); }
+  /// Takes that many rows of `a` from `first` on.
+  void convert(int64_t first, int64_t tokens);
+
+  [[nodiscard]] std::span<const Segment> segments() const { return {segments_, segments_ + count_.segments}; }
+
+  [[nodiscard]] Word* words(const Segment& segment, int64_t token) const {
+    const int64_t in_chunk = segment.first_word & (kChunkWords - 1);
+    return words_ + (segment.first_word - in_chunk) * tokens_ + token * kChunkWords + in_chunk;
+  }
+
+  /// `Tile::token_scales`.
+  [[nodiscard]] TokenScale* token_scales(const Segment& segment, int64_t token) const {
+    const bool has_scales = segment.ends_run && multiplier_.operand != DType::kFloat32;
+    return has_scales ? token_scales_ + (&segment - segments_) * tokens_ + token : nullptr;
+  }
+
+  [[nodiscard]] Spills spills(const Segment& segment, int64_t first_token, int tokens, int panels) const {
+    const int32_t* starts = spill_starts(segment) + first_token;
+    return {spill_list(segment) + starts[0], spill_list(segment) + starts[tokens], static_cast<int>(first_token),
+            panels};
+  }
+
+  /// With the members that do not concern the weights or the sums.
+  [[nodiscard]] DotTile dot_tile() const;
 
   /// What turns a token's sums into its results.
   [[nodiscard]] float factor(int64_t token) const { return factors_[token]; }
 
  private:
-  [[nodiscard]] int64_t offset(int64_t index, int64_t token) const { return (index * tokens_ + token) * kBlockSize; }
+  Activations(const RowKernels* kernels, const Product& product, const Plan& plan, void* workspace, SegmentCount count);
 
-  void convert_token(const Kernels& kernels, const ScaledMatrix& a, int64_t row, int64_t token);
+  template <class T>
+  T* take(int64_t count);
 
+  // Where each token's spills start in the segment's list, and where the last one's end.
+  [[nodiscard]] int32_t* spill_starts(const Segment& segment) const {
+    return spill_starts_ + (&segment - segments_) * (tokens_ + 1);
+  }
+  [[nodiscard]] Spill* spill_list(const Segment& segment) const { return spills_ + segment.first_word * tokens_; }
+
+  void* clear_padding(const Segment& segment, int64_t token) const;
+  void convert_run(int64_t row, int64_t first, int64_t end, void* to, float factor) const;
+  int choose_excess(int64_t token, uint32_t amax_bits) const;
+  void convert_to_floats(int64_t row, int64_t token) const;
+  void convert_bfloat16(int64_t row, int64_t token) const;
+  void convert_codes(int64_t row, int64_t token) const;
+  void find_spills(const Segment& segment) const;
+
+  const RowKernels* kernels_;
+  const ScaledMatrix& a_;
+  const Multiplier& multiplier_;
   ColumnOrder order_;
+  bool spills_codes_;
+  SegmentCount count_;
   int64_t tokens_;
-  int64_t blocks_;
-  float* values_;
+
+  // The end of what is taken of the workspace, and the parts.
+  uintptr_t end_;
+  Word* words_;
+  Segment* segments_;
   float* factors_;
+  TokenScale* token_scales_;
+  int32_t* spill_starts_;
+  Spill* spills_;
 };
 
 }  // namespace octad::cpu

@@ -17,6 +17,9 @@ constexpr std::array kBestFirst{Isa::kAmx, Isa::kAvx512, Isa::kAvx2, Isa::kNeon,
 bool is_built(Isa isa) { return isa == Isa::kScalar || kernels_of(isa) != nullptr; }
 bool is_usable(Isa isa) { return is_built(isa) && processor_runs(isa); }
 
+// AMX has run only on a software model, so nobody gets it without asking.
+bool is_default(Isa isa) { return isa != Isa::kAmx && is_usable(isa); }
+
 bool spells(std::string_view text, Isa isa) {
   return std::ranges::equal(text, name(isa), [](unsigned char c, char lower) { return std::tolower(c) == lower; });
 }
@@ -45,7 +48,7 @@ std::string_view name(Isa isa) {
 const Kernels* kernels_of([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
   if (isa == Isa::kAvx2) return &avx2::kKernels;
-  if (isa == Isa::kAvx512) return &avx512::kKernels;
+  if (isa == Isa::kAvx512 || isa == Isa::kAmx) return &avx512::kKernels;
 #elif defined(__aarch64__)
   if (isa == Isa::kNeon) return &neon::kKernels;
 #endif
@@ -54,13 +57,21 @@ const Kernels* kernels_of([[maybe_unused]] Isa isa) {
 
 const RowKernels& row_kernels_of(Isa isa) { return *kernels_of(isa)->rows; }
 
+const Multipliers* matrix_multipliers_of([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::kAmx) return &amx::kMultipliers;
+#endif
+  return nullptr;
+}
+
 Isa selected_isa() {
   const char* request = std::getenv("OCTAD_CPU_ISA");
-  if (request == nullptr || *request == '\0') return *std::ranges::find_if(kBestFirst, is_usable);
+  if (request == nullptr || *request == '\0') return *std::ranges::find_if(kBestFirst, is_default);
   for (const Isa isa : kBestFirst) {
     if (!spells(request, isa)) continue;
     if (!is_built(isa)) break;
     if (!processor_runs(isa)) refuse(request, "this processor does not run");
+    if (isa == Isa::kAmx && !enable_matrix_registers()) refuse(request, "the operating system does not permit");
     return isa;
   }
   refuse(request, "is not an instruction set of this build");

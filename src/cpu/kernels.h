@@ -14,38 +14,69 @@ namespace octad::cpu {
 using cpu_panels::kPanelRows;
 using cpu_panels::RowMask;
 
-/// Codes in one block of a panel.
-constexpr int kPanelBlockCodes = kPanelRows * kBlockSize;
+/// What one vector lane multiplies at a time: a float32, two bfloat16 or four int8, from neighbouring columns.
+using Word = uint32_t;
 
-/// `Kernels::interleave` takes multiples of this many columns, up to a block.
+/// Activations lie in chunks of this many words for each token, and one call of a kernel stays within a chunk.
+constexpr int kChunkWords = 128;
+
+/// `Kernels::interleave` takes multiples of this many columns, up to `kBlockSize`.
 constexpr int kInterleaveCols = 32;
 
-/// The most panels and tokens that one call of a kernel multiplies.
+/// The most panels of any kernel, and the most tokens whose sums a kernel holds in vector registers.
 constexpr int kMaxTilePanels = 4;
 constexpr int kMaxTileTokens = 12;
 
 /// The most panels in `Tile::decoded`, which has to stay in L1.
 constexpr int kMaxDecodedPanels = 2;
 
-/// Floats from one token's sums to the next one's.
+/// Elements from one token's sums to the next one's.
 constexpr int kSumsStride = kMaxTilePanels * kPanelRows;
 
-/// Decoders give a code's value divided by 2 to this power. The activations make up for it.
-constexpr int kDecoderExponent = 8;
+/// A matrix register has this many rows of this many words.
+constexpr int kMatrixSide = 16;
 
-/// One block along K of a few tokens times a few panels: `sums += (activations @ weights.T) * scales`.
+/// A piece of K that a kernel takes at once. A run, in which no scale changes, is one segment or several.
+struct Segment {
+  /// Its own columns are those from `first` up to `end`.
+  int first;
+  int end;
+  /// Kernels read `depth` columns of weights from `col` on, both multiples of `cpu_panels::kColMultiple`. The
+  /// activations are zero in those that belong to a neighbour.
+  int col;
+  int depth;
+  /// Where its activations lie among the words of a token, and how many they are with their padding.
+  int64_t first_word;
+  int words;
+  /// The columns of its scales.
+  int w_block;
+  int a_block;
+  bool ends_run;
+};
+
+/// What ends a run for one token that is not summed in float32: its sum plus `offset`, times `scale`.
+struct TokenScale {
+  float scale;
+  int32_t offset;
+};
+
+/// One segment of a few tokens times a few panels: `sums += (activations @ weights.T) * scales`.
 struct Tile {
-  /// `[tokens, kBlockSize]`.
-  const float* activations;
-  /// For each panel, the codes of this block.
+  /// `[tokens, kChunkWords]`.
+  const Word* activations;
+  /// For each panel, the codes of this segment.
   const uint8_t* codes[kMaxTilePanels];
-  /// The same weights as floats, `[depth, rows]`.
-  float* decoded;
+  /// The same weights as the arithmetic takes them, `[words, rows]`.
+  Word* decoded;
   /// One for each row of weights.
   const float* scales;
+  /// One for each token. Null if the run goes on after this segment.
+  const TokenScale* token_scales;
   /// `[tokens, kSumsStride]`.
   float* sums;
-  /// Columns in this block: a multiple of `cpu_panels::kColMultiple`.
+  /// Likewise: the integer sums of the run so far. Its end moves them to `sums`, and leaves zeros.
+  uint32_t* carried;
+  /// `Segment::depth`.
   int depth;
   /// From the codes to those that are read next.
   int64_t prefetch_offset_bytes;
@@ -56,33 +87,65 @@ struct TileKernel {
   int panels;
 };
 
+/// int8 activations that were taken out of a word of a segment, because an instruction would saturate on them.
+struct Spill {
+  Word codes;
+  uint16_t token;
+  uint16_t word;
+};
+
+/// Those of the tokens from `first_token` on, for that many panels of a tile.
+struct Spills {
+  const Spill* begin;
+  const Spill* end;
+  int first_token;
+  int panels;
+};
+
 /// The rows, and the most tokens, of one call of a dot kernel.
 constexpr int kDotRows = 4;
 constexpr int kMaxDotTokens = 6;
 
 /// All of K for a few tokens times `kDotRows` rows that are not packed: `sums = activations @ weights.T`.
 struct DotTile {
-  /// `[blocks, tokens, kBlockSize]`, in `ColumnOrder::kEvenThenOdd`.
-  const float* activations;
+  /// `[chunks, tokens, kChunkWords]`.
+  const Word* activations;
+  /// At least one. Each starts at a multiple of `kCacheLineBytes`.
+  const Segment* segments;
+  int64_t segment_count;
   const uint8_t* codes[kDotRows];
   /// Each row's first scale, and the step to its next one.
   const float* scales[kDotRows];
   int64_t scale_stride;
+  /// `[segments, tokens]`.
+  const TokenScale* token_scales;
   /// `[tokens, kSumsStride]`.
   float* sums;
-  /// Above 0.
   int64_t cols;
   int64_t prefetch_offset_bytes;
 };
 
-struct Kernels {
-  const RowKernels* rows;
+enum class ColumnOrder : uint8_t {
+  kPlain,
+  /// In each run of `kCacheLineBytes` columns the even ones come first, as they do when a line of FP8 codes is decoded.
+  kEvenThenOdd,
+};
 
-  /// `to = sums * factor + addends`, rounded once. Reads whole panels of both.
-  void (*finish)(const float* sums, float factor, const float* addends, void* to, DType to_dtype, int count);
+/// The kernels for one type of weights in one arithmetic, and how they need their activations.
+struct Multiplier {
+  /// The instructions that it multiplies with.
+  const char* name;
+  /// About how many products a core sums in a cycle.
+  int terms_per_cycle;
 
-  /// Puts `kPanelRows` rows of `cols` codes in panel order. Says whether one of them is NaN.
-  bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);
+  /// What a word of activations holds.
+  DType operand;
+  /// Weights are decoded to their value divided by 2 to this power, or to their value plus this offset. The
+  /// activations make up for both.
+  int decoder_exponent;
+  int weight_offset;
+  /// If set, tile kernels need `|a[2i] + a[2i+1]| <= 128`, and this adds what was left out to `Tile::carried`.
+  void (*add_spills)(const Tile& tile, const Spills& spills);
 
   /// By the number of tokens less one: kernels that decode `Tile::codes` in registers.
   TileKernel streaming[kMaxTileTokens];
@@ -96,19 +159,52 @@ struct Kernels {
   /// By the number of tokens less one. They say whether a code was NaN; the sums of its row are then wrong.
   bool (*dot[kMaxDotTokens])(const DotTile& tile);
   int dot_tokens;
+  ColumnOrder dot_order;
 
-  /// Floats in a vector.
-  int lanes;
+  /// In place of all those, a kernel on matrix registers for `kMaxDecodedPanels` and any number of tokens. It reads
+  /// whole registers of activations. A thread calls it between `claim` and `release`.
+  void (*matrix)(const Tile& tile, int tokens);
+  void (*claim)();
+  void (*release)();
+};
+
+struct Multipliers {
+  /// By the type of the weights, with float sums.
+  Multiplier e4m3;
+  Multiplier fnuz;
+  Multiplier int8;
+  /// For int8 codes on both sides. The second, if there is one, needs `processor_has_dot_products`.
+  const Multiplier* integers;
+  const Multiplier* integer_dots;
+};
+
+struct Kernels {
+  const RowKernels* rows;
+
+  /// `to = sums * factor + addends`, rounded once. Reads whole panels of both.
+  void (*finish)(const float* sums, float factor, const float* addends, void* to, DType to_dtype, int count);
+
+  /// Puts `kPanelRows` rows of `cols` FP8 codes in panel order. Says whether one of them is E4M3's NaN.
+  bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);
+
+  Multipliers multipliers;
 };
 
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const Multiplier kIntegers;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
+extern const Multiplier kIntegerDots;
+}  // namespace avx512
+namespace amx {
+extern const Multipliers kMultipliers;
 }
 namespace neon {
 extern const Kernels kKernels;
-}
+extern const Multiplier kIntegers;
+extern const Multiplier kIntegerDots;
+}  // namespace neon
 
 }  // namespace octad::cpu

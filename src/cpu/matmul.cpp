@@ -1,14 +1,15 @@
 // The driver of the product. For each pass of tokens, and each task that a thread takes:
 //
-//   for each block of K                  the task's sums stay in L1 or L2
-//     for each tile of panels            the block's activations stay in L2
+//   for each segment of K                the task's sums stay in L1 or L2
+//     for each tile of panels            the segment's activations stay in L2
 //       streaming: multiply all tokens
 //       blocked:   multiply a first tile of tokens, keep the decoded weights in L1, then multiply the other tiles
+//       matrix:    decode the weights into L1, then multiply all tokens
 //   add the bias, round and store
 //
-// One thread sums an output over all of K, in the same order for both methods and any tile. So the bits depend neither
-// on the number of threads nor on the other tokens. `Method::kDot` has an order of its own, and is not planned in
-// batch-invariant mode.
+// One thread sums an output over all of K, in the same order for the first two methods and any tile. So the bits depend
+// neither on the number of threads nor on the other tokens. `Method::kDot` and `Method::kMatrix` have orders of their
+// own, and in batch-invariant mode are planned only for integers.
 #include <algorithm>
 
 #include "cpu/activations.h"
@@ -16,6 +17,7 @@
 #include "cpu/panels.h"
 #include "cpu/parallel.h"
 #include "cpu/plan.h"
+#include "cpu/segments.h"
 #include "cpu/views.h"
 
 namespace octad::cpu {
@@ -33,7 +35,13 @@ struct Pass {
 // One thread's tiles, which live on its stack so that the workspace does not depend on the number of threads.
 class Worker {
  public:
-  explicit Worker(const Pass& pass) : pass_(pass), kernels_(pass.kernels), plan_(pass.plan), w_(pass.product.w) {}
+  explicit Worker(const Pass& pass)
+      : pass_(pass),
+        kernels_(pass.kernels),
+        plan_(pass.plan),
+        multiplier_(*pass.plan.multiplier),
+        activations_(pass.activations),
+        w_(pass.product.w) {}
 
   void run_task(int64_t first_token, int64_t first_panel) {
     first_token_ = first_token;
@@ -42,78 +50,95 @@ class Worker {
     panels_ =
         static_cast<int>(std::min<int64_t>(plan_.task_panels, ceil_div(w_.values.rows, kPanelRows) - first_panel));
     std::fill_n(sums_, tokens_ * kSumsStride, 0.0f);
+    if (multiplier_.operand == DType::kInt8) std::fill_n(carried_, tokens_ * kSumsStride, 0);
     std::fill_n(nan_rows_, kMaxTilePanels, 0);
     if (w_.packing == Packing::kCpuPanels && w_.values.cols != 0) {
       std::copy_n(packed_nan_rows(w_.values) + first_panel, panels_, nan_rows_);
     }
     if (plan_.method == Method::kDot) {
       dot_panel();
-    } else {
-      for (int64_t col = 0; col < w_.values.cols; col += kBlockSize) {
-        for (int panel = 0; panel < panels_; panel += plan_.tile_panels) multiply_tile(panel, col);
-      }
+    } else if (w_.values.cols != 0) {
+      find_scales();
+      for (const Segment& segment : activations_.segments()) multiply_segment(segment);
     }
     store_results();
   }
 
  private:
-  void multiply_tile(int panel, int64_t col) {
-    const int64_t cols = std::min<int64_t>(kBlockSize, w_.values.cols - col);
-    Tile tile{};
-    tile.activations = pass_.activations.block(col / kBlockSize, first_token_);
-    tile.decoded = decoded_;
-    tile.scales = scales_;
-    tile.sums = sums_ + panel * kPanelRows;
-    tile.depth = static_cast<int>(round_up(cols, cpu_panels::kColMultiple));
-    tile.prefetch_offset_bytes = prefetch_offset(panel, col);
-    for (int slot = 0; slot < plan_.tile_panels; ++slot) {
-      // Past the last panel a tile repeats its first one. Those sums are never stored.
-      tile.codes[slot] = panel + slot < panels_ ? find_codes(panel + slot, col, slot) : tile.codes[0];
+  void multiply_segment(const Segment& segment) {
+    const uint8_t* codes[kMaxTilePanels] = {};
+    for (int panel = 0; panel < kMaxTilePanels; ++panel) {
+      // Past the last panel a tile repeats the first one. Those sums are never stored.
+      codes[panel] = panel < panels_ ? find_codes(panel, segment) : codes[0];
     }
-    load_scales(panel, col);
-    if (plan_.method == Method::kStreaming) return kernels_.streaming[tokens_ - 1].run(tile);
+    load_scales(segment.w_block);
+    for (int panel = 0; panel < panels_; panel += plan_.tile_panels) {
+      Tile tile;
+      tile.activations = activations_.words(segment, first_token_);
+      for (int slot = 0; slot < kMaxTilePanels; ++slot) tile.codes[slot] = codes[(panel + slot) % kMaxTilePanels];
+      tile.decoded = decoded_;
+      tile.scales = scales_ + panel * kPanelRows;
+      tile.token_scales = activations_.token_scales(segment, first_token_);
+      tile.sums = sums_ + panel * kPanelRows;
+      tile.carried = carried_ + panel * kPanelRows;
+      tile.depth = segment.depth;
+      tile.prefetch_offset_bytes = prefetch_offset(panel, segment);
+      if (panel == 0 && multiplier_.add_spills != nullptr) {
+        multiplier_.add_spills(tile, activations_.spills(segment, first_token_, tokens_, panels_));
+      }
+      multiply_tile(tile);
+    }
+  }
+
+  void multiply_tile(Tile& tile) const {
+    if (plan_.method == Method::kStreaming) return multiplier_.streaming[tokens_ - 1].run(tile);
+    if (plan_.method == Method::kMatrix) return multiplier_.matrix(tile, tokens_);
 
     // Tiles share the tokens evenly: a short one has too few sums to keep the FMA units busy.
-    const int tiles = ceil_div(tokens_, kernels_.blocked_tokens);
+    const int tiles = ceil_div(tokens_, multiplier_.blocked_tokens);
     const int height = tokens_ / tiles;
     const int short_tiles = tiles - tokens_ % tiles;
     for (int i = 0; i < tiles; ++i) {
       const int tokens = i < short_tiles ? height : height + 1;
-      (i == 0 ? kernels_.blocked_first : kernels_.blocked_rest)[tokens - 1].run(tile);
-      tile.activations += tokens * kBlockSize;
+      (i == 0 ? multiplier_.blocked_first : multiplier_.blocked_rest)[tokens - 1].run(tile);
+      tile.activations += tokens * kChunkWords;
       tile.sums += tokens * kSumsStride;
+      tile.carried += tokens * kSumsStride;
+      if (tile.token_scales != nullptr) tile.token_scales += tokens;
     }
   }
 
-  // Where the kernel prefetches, as it walks through a block of each panel.
-  [[nodiscard]] int64_t prefetch_offset(int panel, int64_t col) const {
+  // Where the kernel prefetches, as it walks through a segment of each panel.
+  [[nodiscard]] int64_t prefetch_offset(int panel, const Segment& segment) const {
     const Matrix& codes = w_.values;
+    const int64_t col = segment.col;
     if (w_.packing == Packing::kCpuPanels) {
-      // The panel's next block, or after its last one the first of the next task.
-      if (col + kBlockSize < codes.cols) return kPanelBlockCodes;
-      return plan_.task_panels * cpu_panels::panel_bytes(codes.cols) - col * kPanelRows;
+      // Further along the panel, or near its end in the one that the next task has in this place.
+      const int64_t ahead = std::max(segment.depth, kBlockSize);
+      if (col + ahead < codes.cols) return ahead * kPanelRows;
+      return plan_.task_panels * cpu_panels::panel_bytes(codes.cols) + (ahead - codes.cols) * kPanelRows;
     }
     // As much of the next task's rows as this tile is of its own. They come in the order they lie in: memory is
     // slow to give a little of each of many rows.
-    const int64_t done =
-        (col * plan_.task_panels + panel * std::min<int64_t>(kBlockSize, codes.cols - col)) * kPanelRows;
+    const int64_t done = (col * plan_.task_panels + panel * segment.depth) * kPanelRows;
     const int64_t row = (first_panel_ + plan_.task_panels) * kPanelRows + done / codes.cols;
     if (codes.col_stride != 1 || row >= codes.rows) return 0;
-    return reinterpret_cast<intptr_t>(address(codes, row, done % codes.cols)) - reinterpret_cast<intptr_t>(gathered_);
+    return reinterpret_cast<intptr_t>(address(codes, row, done % codes.cols)) -
+           reinterpret_cast<intptr_t>(gathered_ + panel * segment.depth * kPanelRows);
   }
 
-  const uint8_t* find_codes(int panel, int64_t col, int slot) {
-    if (w_.packing == Packing::kCpuPanels) return packed_panel_block(w_.values, first_panel_ + panel, col);
-    const Matrix block = window(w_.values, (first_panel_ + panel) * kPanelRows, col, kPanelRows, kBlockSize);
-    nan_rows_[panel] |= gather_panel_block(&kernels_, block, gathered_[slot]);
-    return gathered_[slot];
+  const uint8_t* find_codes(int panel, const Segment& segment) {
+    if (w_.packing == Packing::kCpuPanels) return packed_panel(w_.values, first_panel_ + panel, segment.col);
+    uint8_t* to = gathered_ + panel * segment.depth * kPanelRows;
+    const Matrix from = window(w_.values, (first_panel_ + panel) * kPanelRows, segment.col, kPanelRows, segment.depth);
+    nan_rows_[panel] |= gather_panel(&kernels_, from, to);
+    return to;
   }
 
   void dot_panel() {
     const Matrix& codes = w_.values;
     const int64_t first_row = first_panel_ * kPanelRows;
-    DotTile tile{};
-    tile.activations = pass_.activations.block(0, 0);
+    DotTile tile = activations_.dot_tile();
     tile.scale_stride = w_.scales.col_stride;
     tile.cols = codes.cols;
     tile.prefetch_offset_bytes = kDotRows * codes.row_stride;
@@ -125,21 +150,29 @@ class Worker {
         tile.scales[slot] = w_.scale_at(row, 0);
       }
       tile.sums = sums_ + done;
-      saw_nan |= kernels_.dot[tokens_ - 1](tile);
+      saw_nan |= multiplier_.dot[tokens_ - 1](tile);
     }
+    if (!saw_nan) return;
     // Packing finds the rows that it was in.
-    for (int64_t col = 0; saw_nan && col < codes.cols; col += kBlockSize) find_codes(0, col, 0);
+    for (const Segment& segment : activations_.segments()) find_codes(0, segment);
   }
 
-  void load_scales(int panel, int64_t col) {
-    static_assert(kBlockSize % kSumsStride == 0, "a tile lies within one square block");
-    const int64_t row = (first_panel_ + panel) * kPanelRows;
-    const float* first = w_.scale_at(row, col / kBlockSize);
-    if (w_.block_rows != 1) return std::fill(scales_, scales_ + kSumsStride, float{*first});
-    const int64_t last = w_.values.rows - 1 - row;
-    for (int64_t i = 0; i < plan_.tile_panels * kPanelRows; ++i) {
-      scales_[i] = first[std::min(i, last) * w_.scales.row_stride];
-    }
+  void find_scales() {
+    const int64_t first_row = first_panel_ * kPanelRows;
+    const int rows = plan_.task_panels * kPanelRows;
+    const auto first_scale = [&](int row) { return w_.scale_at(std::min(first_row + row, w_.values.rows - 1), 0); };
+    first_scales_[0] = first_scale(0);
+    rows_share_scales_ = first_scales_[0] == first_scale(rows - 1);
+    for (int row = 1; row < rows && !rows_share_scales_; ++row) first_scales_[row] = first_scale(row);
+    loaded_block_ = -1;
+  }
+
+  void load_scales(int block) {
+    if (block == loaded_block_) return;
+    loaded_block_ = block;
+    const int64_t offset = block * w_.scales.col_stride;
+    if (rows_share_scales_) return std::fill(scales_, scales_ + kSumsStride, float{first_scales_[0][offset]});
+    for (int row = 0; row < plan_.task_panels * kPanelRows; ++row) scales_[row] = first_scales_[row][offset];
   }
 
   void store_results() const {
@@ -159,7 +192,7 @@ class Worker {
     for (int64_t token = 0; token < tokens_; ++token) {
       const Matrix row = window(out, token, 0, 1, out.cols);
       const Matrix to = contiguous_stand_in(row, staging);
-      kernels_.finish(sums_ + token * kSumsStride, pass_.activations.factor(first_token_ + token), addends, to.data,
+      kernels_.finish(sums_ + token * kSumsStride, activations_.factor(first_token_ + token), addends, to.data,
                       to.dtype, static_cast<int>(to.cols));
       copy(to, row);
     }
@@ -168,6 +201,8 @@ class Worker {
   const Pass& pass_;
   const Kernels& kernels_;
   const Plan& plan_;
+  const Multiplier& multiplier_;
+  const Activations& activations_;
   const ScaledMatrix& w_;
 
   int64_t first_token_ = 0;
@@ -176,10 +211,16 @@ class Worker {
   int panels_ = 0;
   RowMask nan_rows_[kMaxTilePanels];
 
+  // Of each row of the task, or only of the first if they are all the same.
+  const float* first_scales_[kSumsStride];
+  bool rows_share_scales_ = false;
+  int loaded_block_ = -1;
+
   alignas(kCacheLineBytes) float scales_[kSumsStride];
-  alignas(kCacheLineBytes) uint8_t gathered_[kMaxTilePanels][kPanelBlockCodes];
-  alignas(kCacheLineBytes) float decoded_[kMaxDecodedPanels * kPanelBlockCodes];
+  alignas(kCacheLineBytes) uint8_t gathered_[kMaxTilePanels * kPanelRows * kChunkWords * sizeof(Word)];
+  alignas(kCacheLineBytes) Word decoded_[kMaxDecodedPanels * kPanelRows * kChunkWords];
   alignas(kCacheLineBytes) float sums_[kMaxTaskTokens * kSumsStride];
+  alignas(kCacheLineBytes) uint32_t carried_[kMaxTaskTokens * kSumsStride];
 };
 
 void run_pass(const Pass& pass) {
@@ -187,36 +228,42 @@ void run_pass(const Pass& pass) {
   const int64_t across = ceil_div(ceil_div(pass.out.cols, kPanelRows), plan.task_panels);
   parallel_for(ceil_div(pass.out.rows, plan.task_tokens) * across, plan.threads, [&](int64_t begin, int64_t end) {
     Worker worker(pass);
+    if (plan.method == Method::kMatrix) plan.multiplier->claim();
     for (int64_t task = begin; task < end; ++task) {
       worker.run_task(task / across * plan.task_tokens, task % across * plan.task_panels);
     }
+    if (plan.method == Method::kMatrix) plan.multiplier->release();
   });
 }
 
-Plan plan_for(const Kernels& kernels, const Product& product, const Context& context) {
-  return make_plan(kernels, product, threads_for(estimate_cycles(kernels, product)), context.batch_invariant);
+Choices choices_here(Isa isa, const Product& product) {
+  return choices_for(isa, product, processor_has_dot_products());
+}
+
+Plan plan_for(Isa isa, const Product& product, const Context& context) {
+  const Plan plan = make_plan(choices_here(isa, product), product, context.batch_invariant);
+  return share_out(product, plan, threads_for(estimate_cycles(product, plan)));
 }
 
 }  // namespace
 
-size_t matmul_workspace_bytes(Isa /*isa*/, const Product& product, const Context& /*context*/) {
-  return Activations::workspace_bytes(tokens_per_pass(product), product.k());
+size_t matmul_workspace_bytes(Isa isa, const Product& product, const Context& context) {
+  return Activations::workspace_bytes(product, make_plan(choices_here(isa, product), product, context.batch_invariant));
 }
 
 void matmul(Isa isa, const Product& product, const Context& context) {
   const Kernels& kernels = *kernels_of(isa);
-  const Plan plan = plan_for(kernels, product, context);
-  const ColumnOrder order = plan.method == Method::kDot ? ColumnOrder::kEvenThenOdd : ColumnOrder::kPlain;
+  const Plan plan = plan_for(isa, product, context);
+  Activations activations(*kernels.rows, product, plan, context.workspace);
   for (int64_t first = 0; first < product.m(); first += plan.pass_tokens) {
     const Matrix out = window(product.out, first, 0, plan.pass_tokens, product.n());
-    const Activations activations(kernels, product.a, first, out.rows, order, context.workspace);
+    activations.convert(first, out.rows);
     run_pass({kernels, product, plan, activations, out});
   }
 }
 
 std::string explain_matmul(Isa isa, const Product& product, const Context& context) {
-  const Kernels& kernels = *kernels_of(isa);
-  return std::string(name(isa)) + " " + describe(kernels, product, plan_for(kernels, product, context));
+  return std::string(name(isa)) + " " + describe(choices_here(isa, product), product, plan_for(isa, product, context));
 }
 
 }  // namespace octad::cpu

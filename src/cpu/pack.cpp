@@ -18,6 +18,10 @@ void for_each_panel(const Matrix& codes, const Body& body) {
   });
 }
 
+Matrix rows_of_panel(const Matrix& codes, int64_t panel) {
+  return window(codes, panel * kPanelRows, 0, kPanelRows, codes.cols);
+}
+
 }  // namespace
 
 void pack_codes(const Matrix& codes, const ScaledMatrix& packed) {
@@ -26,22 +30,13 @@ void pack_codes(const Matrix& codes, const ScaledMatrix& packed) {
   // Up to the scales, so that equal weights give equal buffers.
   memset(nan_rows, 0, static_cast<char*>(packed.scales.data) - reinterpret_cast<char*>(nan_rows));
   for_each_panel(codes, [&](int64_t panel) {
-    RowMask found = 0;
-    for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
-      found |= gather_panel_block(kernels, window(codes, panel * kPanelRows, col, kPanelRows, kBlockSize),
-                                  packed_panel_block(packed.values, panel, col));
-    }
-    nan_rows[panel] = found;
+    nan_rows[panel] = gather_panel(kernels, rows_of_panel(codes, panel), packed_panel(packed.values, panel, 0));
   });
 }
 
 void unpack_codes(const ScaledMatrix& packed, const Matrix& codes) {
-  for_each_panel(codes, [&](int64_t panel) {
-    for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
-      scatter_panel_block(packed_panel_block(packed.values, panel, col),
-                          window(codes, panel * kPanelRows, col, kPanelRows, kBlockSize));
-    }
-  });
+  for_each_panel(
+      codes, [&](int64_t panel) { scatter_panel(packed_panel(packed.values, panel, 0), rows_of_panel(codes, panel)); });
 }
 
 }  // namespace octad::cpu

@@ -1,7 +1,6 @@
 #include "cpu/panels.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "cpu/views.h"
@@ -9,68 +8,138 @@
 namespace octad::cpu {
 namespace {
 
+using cpu_panels::group_cols;
 using cpu_panels::offset_in_panel;
 
-RowMask find_nan_rows(const uint8_t* panel, int64_t bytes) {
+// Every 64-bit processor has vectors of this size, and zips them in one instruction.
+using Bytes = uint8_t __attribute__((vector_size(16)));
+using Quads = uint32_t __attribute__((vector_size(16)));
+static_assert(sizeof(Bytes) == kPanelRows);
+
+template <class Vector>
+Vector load(const uint8_t* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+struct Zipped {
+  Vector low;
+  Vector high;
+};
+
+Zipped<Bytes> zip(Bytes a, Bytes b) {
+  return {__builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23),
+          __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)};
+}
+
+Zipped<Quads> zip(Quads a, Quads b) {
+  return {__builtin_shufflevector(a, b, 0, 4, 1, 5), __builtin_shufflevector(a, b, 2, 6, 3, 7)};
+}
+
+template <class Vector>
+void store(const Zipped<Vector>& zipped, uint8_t* low, int64_t step_bytes) {
+  memcpy(low, &zipped.low, sizeof(Vector));
+  memcpy(low + step_bytes, &zipped.high, sizeof(Vector));
+}
+
+// Transposes the four vectors that lie `stride` bytes apart: two rounds of zips put element i of each side by side.
+template <class Vector>
+void zip_four(const uint8_t* from, int64_t stride, uint8_t* to, int64_t to_stride) {
+  const auto even = zip(load<Vector>(from), load<Vector>(from + 2 * stride));
+  const auto odd = zip(load<Vector>(from + stride), load<Vector>(from + 3 * stride));
+  store(zip(even.low, odd.low), to, to_stride);
+  store(zip(even.high, odd.high), to + 2 * to_stride, to_stride);
+}
+
+// `Kernels::interleave` for int8.
+void interleave_quads(const uint8_t* rows, int64_t row_stride, int64_t cols, uint8_t* panel) {
+  for (int row = 0; row < kPanelRows; row += 4) {
+    for (int64_t col = 0; col < cols; col += sizeof(Quads)) {
+      zip_four<Quads>(rows + row * row_stride + col, row_stride, panel + offset_in_panel(DType::kInt8, row, col),
+                      kCacheLineBytes);
+    }
+  }
+}
+
+RowMask find_nan_rows(DType dtype, const uint8_t* panel, int64_t bytes) {
+  if (dtype == DType::kInt8) return 0;
+  const uint8_t mask = dtype == DType::kE4M3 ? kE4M3Nan : 0xff;
+  const uint8_t nan = dtype == DType::kE4M3 ? kE4M3Nan : kFnuzNan;
   // The usual answer comes from a loop that the compiler vectorizes.
-  uint8_t largest = 0;
-  for (int64_t i = 0; i < bytes; ++i) largest = std::max<uint8_t>(largest, panel[i] & kE4M3Nan);
-  if (largest != kE4M3Nan) return 0;
+  uint8_t least = 1;
+  for (int64_t i = 0; i < bytes; ++i) least = std::min<uint8_t>(least, (panel[i] & mask) ^ nan);
+  if (least != 0) return 0;
   RowMask rows = 0;
   for (int64_t i = 0; i < bytes; ++i) {
-    if ((panel[i] & kE4M3Nan) == kE4M3Nan) rows |= 1 << (i / 2 % kPanelRows);
+    if ((panel[i] & mask) == nan) rows |= 1 << (i / group_cols(dtype) % kPanelRows);
   }
   return rows;
 }
 
-// For a transposed matrix, where a panel only has to zip two columns.
-void zip_columns(const uint8_t* even, const uint8_t* odd, uint8_t* pairs) {
-  static_assert(std::endian::native == std::endian::little);
-  using Column = uint8_t __attribute__((vector_size(kPanelRows)));
-  using Words = uint16_t __attribute__((vector_size(2 * kPanelRows)));
-  Column low;
-  Column high;
-  memcpy(&low, even, sizeof low);
-  memcpy(&high, odd, sizeof high);
-  const Words words = __builtin_convertvector(low, Words) | __builtin_convertvector(high, Words) << 8;
-  memcpy(pairs, &words, sizeof words);
-}
-
 // By value: a store of bytes may alias anything, and would make the compiler read the strides again.
 void gather_columns(const Matrix codes, int64_t first_col, uint8_t* panel) {
+  const int group = group_cols(codes.dtype);
   int64_t col = first_col;
-  if (codes.rows == kPanelRows && codes.row_stride == 1) {
-    for (; col + 2 <= codes.cols; col += 2) {
-      zip_columns(codes.at<uint8_t>(0, col), codes.at<uint8_t>(0, col + 1), panel + col * kPanelRows);
+  // In a transposed matrix, a panel only has to zip the columns of a group.
+  for (; codes.rows == kPanelRows && codes.row_stride == 1 && col + group <= codes.cols; col += group) {
+    const uint8_t* from = codes.at<uint8_t>(0, col);
+    if (group == 4) {
+      zip_four<Bytes>(from, codes.col_stride, panel + col * kPanelRows, sizeof(Bytes));
+    } else {
+      store(zip(load<Bytes>(from), load<Bytes>(from + codes.col_stride)), panel + col * kPanelRows, sizeof(Bytes));
     }
   }
   memset(panel + col * kPanelRows, 0, cpu_panels::panel_bytes(codes.cols) - col * kPanelRows);
   for (; col < codes.cols; ++col) {
-    for (int64_t row = 0; row < codes.rows; ++row) panel[offset_in_panel(row, col)] = *codes.at<uint8_t>(row, col);
+    uint8_t* to = panel + offset_in_panel(codes.dtype, 0, col);
+    for (int64_t row = 0; row < codes.rows; ++row) to[row * group] = *codes.at<uint8_t>(row, col);
+  }
+}
+
+RowMask gather_block(const Kernels* kernels, const Matrix& codes, uint8_t* panel) {
+  int done = 0;
+  if (kernels != nullptr && codes.rows == kPanelRows && codes.col_stride == 1) {
+    done = static_cast<int>(codes.cols) / kInterleaveCols * kInterleaveCols;
+    const uint8_t* rows = codes.at<uint8_t>(0, 0);
+    if (codes.dtype == DType::kInt8) {
+      interleave_quads(rows, codes.row_stride, done, panel);
+    } else if (!kernels->interleave(rows, codes.row_stride, done, panel) && codes.dtype == DType::kE4M3 &&
+               done == codes.cols) {
+      return 0;
+    }
+  }
+  gather_columns(codes, done, panel);
+  return find_nan_rows(codes.dtype, panel, cpu_panels::panel_bytes(codes.cols));
+}
+
+template <DType kDType>
+void scatter_block(const uint8_t* panel, const Matrix codes) {
+  constexpr int kGroup = group_cols(kDType);
+  const int64_t whole_cols = codes.col_stride == 1 ? codes.cols / kGroup * kGroup : 0;
+  for (int64_t row = 0; row < codes.rows; ++row) {
+    auto* to = codes.at<uint8_t>(row, 0);
+    int64_t col = 0;
+    for (; col < whole_cols; col += kGroup) memcpy(to + col, panel + offset_in_panel(kDType, row, col), kGroup);
+    for (; col < codes.cols; ++col) to[col * codes.col_stride] = panel[offset_in_panel(kDType, row, col)];
   }
 }
 
 }  // namespace
 
-RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, uint8_t* panel) {
-  int done = 0;
-  if (kernels != nullptr && codes.rows == kPanelRows && codes.col_stride == 1) {
-    done = static_cast<int>(codes.cols) / kInterleaveCols * kInterleaveCols;
-    const bool has_nan = kernels->interleave(codes.at<uint8_t>(0, 0), codes.row_stride, done, panel);
-    if (done == codes.cols && !has_nan) return 0;
+RowMask gather_panel(const Kernels* kernels, const Matrix& codes, uint8_t* panel) {
+  RowMask nan_rows = 0;
+  for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
+    nan_rows |= gather_block(kernels, window(codes, 0, col, kPanelRows, kBlockSize), panel + col * kPanelRows);
   }
-  gather_columns(codes, done, panel);
-  return find_nan_rows(panel, cpu_panels::panel_bytes(codes.cols));
+  return nan_rows;
 }
 
-void scatter_panel_block(const uint8_t* panel, const Matrix& codes) {
-  const int64_t cols = codes.cols;
-  const int64_t col_stride = codes.col_stride;
-  for (int64_t row = 0; row < codes.rows; ++row) {
-    auto* to = codes.at<uint8_t>(row, 0);
-    const int64_t pairs = col_stride == 1 ? cols / 2 : 0;
-    for (int64_t pair = 0; pair < pairs; ++pair) memcpy(to + 2 * pair, panel + offset_in_panel(row, 2 * pair), 2);
-    for (int64_t col = 2 * pairs; col < cols; ++col) to[col * col_stride] = panel[offset_in_panel(row, col)];
+void scatter_panel(const uint8_t* panel, const Matrix& codes) {
+  const auto scatter = codes.dtype == DType::kInt8 ? scatter_block<DType::kInt8> : scatter_block<DType::kE4M3>;
+  for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
+    scatter(panel + col * kPanelRows, window(codes, 0, col, kPanelRows, kBlockSize));
   }
 }
 

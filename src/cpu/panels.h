@@ -1,4 +1,4 @@
-// Moves codes between a caller's strides and panel order, one block of one panel at a time.
+// Moves codes between a caller's strides and panel order, one panel at a time.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +8,11 @@
 
 namespace octad::cpu {
 
-/// Writes at most `kPanelRows` by `kBlockSize` codes in panel order, with the padding, and returns the rows that hold
+/// Writes at most `kPanelRows` rows of codes in panel order, with the padding, and returns the rows that hold
 /// a NaN. `kernels` may be null.
-RowMask gather_panel_block(const Kernels* kernels, const Matrix& codes, uint8_t* panel);
+RowMask gather_panel(const Kernels* kernels, const Matrix& codes, uint8_t* panel);
 
-void scatter_panel_block(const uint8_t* panel, const Matrix& codes);
+void scatter_panel(const uint8_t* panel, const Matrix& codes);
 
 /// The NaN rows of each panel of packed weights, which have at least one column.
 inline RowMask* packed_nan_rows(const Matrix& packed) {
@@ -20,8 +20,8 @@ inline RowMask* packed_nan_rows(const Matrix& packed) {
   return static_cast<RowMask*>(masks);
 }
 
-/// Where the block that starts at `col` lies in a panel of packed weights.
-inline uint8_t* packed_panel_block(const Matrix& packed, int64_t panel, int64_t col) {
+/// Where the columns from `col` on, a multiple of 4, lie in a panel of packed weights.
+inline uint8_t* packed_panel(const Matrix& packed, int64_t panel, int64_t col) {
   return static_cast<uint8_t*>(packed.data) + panel * cpu_panels::panel_bytes(packed.cols) + col * kPanelRows;
 }
 

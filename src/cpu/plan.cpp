@@ -11,8 +11,11 @@ constexpr int64_t kTasksPerThread = 8;
 // With fewer, decoding the weights for each task costs more than the better balance gains.
 constexpr int kLeastTaskTokens = 48;
 
-// Decoding a vector of weights takes about as long as this many FMAs.
-constexpr double kDecodeCostFmas = 3;
+// Fetching and decoding a weight takes a core about this long.
+constexpr double kCyclesPerWeight = 0.15;
+
+// Narrower blocks would leave most of a matrix register empty.
+constexpr int kLeastMatrixCols = 32;
 
 // The size of equal parts of `count`, none above `most`, in whole multiples where there are several.
 int64_t even_share(int64_t count, int64_t most, int64_t multiple) {
@@ -23,52 +26,97 @@ std::string count_of(int64_t count, const std::string& noun) {
   return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
-}  // namespace
+bool sums_integers(const Product& product) { return product.a.values.dtype == DType::kInt8; }
 
-int64_t tokens_per_pass(const Product& product) { return even_share(product.m(), kMaxTaskTokens, kMaxTileTokens); }
-
-double estimate_cycles(const Kernels& kernels, const Product& product) {
-  const double vectors = static_cast<double>(product.n() * (product.k() + 1)) / kernels.lanes;
-  return vectors * (static_cast<double>(tokens_per_pass(product)) + kDecodeCostFmas) / 2;
+const Multiplier* pick(const Multipliers& all, const Product& product, bool has_dot_products) {
+  if (sums_integers(product)) return has_dot_products && all.integer_dots != nullptr ? all.integer_dots : all.integers;
+  const DType weights = product.w.values.dtype;
+  return weights == DType::kE4M3 ? &all.e4m3 : weights == DType::kE4M3Fnuz ? &all.fnuz : &all.int8;
 }
 
-Plan make_plan(const Kernels& kernels, const Product& product, int threads, bool batch_invariant) {
-  const int tokens = static_cast<int>(tokens_per_pass(product));
-  const bool has_plain_rows = product.w.packing == Packing::kStrided && product.w.values.col_stride == 1;
-  if (has_plain_rows && tokens <= kernels.dot_tokens && product.k() != 0 && !batch_invariant) {
-    return {Method::kDot, threads, tokens, tokens, 1, 1};
-  }
-  if (tokens <= kernels.streaming_tokens) {
-    const int panels = kernels.streaming[tokens - 1].panels;
-    return {Method::kStreaming, threads, tokens, tokens, panels, panels};
-  }
+bool has_blocks_of_whole_lines(const ScaledMatrix& side) {
+  return side.block_cols % kCacheLineBytes == 0 || side.block_cols >= side.values.cols;
+}
 
-  Plan plan{Method::kBlocked, threads, tokens, tokens, kMaxTilePanels, kernels.blocked_first[0].panels};
+bool suits_dot_products(const Product& product) {
+  const ScaledMatrix& w = product.w;
+  return w.packing == Packing::kStrided && w.values.col_stride == 1 && product.k() != 0 &&
+         has_blocks_of_whole_lines(w) && (!sums_integers(product) || has_blocks_of_whole_lines(product.a));
+}
+
+bool suits_matrices(const Product& product) {
+  const ScaledMatrix& a = product.a;
+  if (product.w.block_cols < kLeastMatrixCols) return false;
+  // bfloat16 holds every code, but not every float16 or float32.
+  return a.is_quantized() ? a.block_cols >= kLeastMatrixCols : a.values.dtype == DType::kBFloat16;
+}
+
+}  // namespace
+
+Choices choices_for(Isa isa, const Product& product, bool has_dot_products) {
+  const Multipliers* matrix = matrix_multipliers_of(isa);
+  return {pick(kernels_of(isa)->multipliers, product, has_dot_products),
+          matrix != nullptr && suits_matrices(product) ? pick(*matrix, product, false) : nullptr};
+}
+
+Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant) {
+  const Multiplier* vector = choices.vector;
+  const int tokens = static_cast<int>(even_share(product.m(), kMaxTaskTokens, kMaxTileTokens));
+  // Integer sums are exact in any order.
+  const bool may_reorder = !batch_invariant || sums_integers(product);
+  if (may_reorder && tokens <= vector->dot_tokens && suits_dot_products(product)) {
+    return {vector, Method::kDot, 1, tokens, tokens, 1, 1};
+  }
+  if (tokens <= vector->streaming_tokens) {
+    const int panels = vector->streaming[tokens - 1].panels;
+    return {vector, Method::kStreaming, 1, tokens, tokens, panels, panels};
+  }
+  if (may_reorder && choices.matrix != nullptr) {
+    return {choices.matrix, Method::kMatrix, 1, tokens, tokens, kMaxTilePanels, kMaxDecodedPanels};
+  }
+  return {vector, Method::kBlocked, 1, tokens, tokens, kMaxTilePanels, vector->blocked_first[0].panels};
+}
+
+double estimate_cycles(const Product& product, const Plan& plan) {
+  const auto weights = static_cast<double>(product.n() * (product.k() + 1));
+  return weights * (static_cast<double>(plan.pass_tokens) / plan.multiplier->terms_per_cycle + kCyclesPerWeight);
+}
+
+Plan share_out(const Product& product, Plan plan, int threads) {
+  plan.threads = threads;
   const auto has_too_few_tasks = [&] {
     const int64_t across = ceil_div(ceil_div(product.n(), kPanelRows), plan.task_panels);
-    return threads > 1 && across * ceil_div(tokens, plan.task_tokens) < threads * kTasksPerThread;
+    return threads > 1 && across * ceil_div(plan.pass_tokens, plan.task_tokens) < threads * kTasksPerThread;
   };
   while (has_too_few_tasks() && plan.task_panels > plan.tile_panels) plan.task_panels /= 2;
   while (has_too_few_tasks() && plan.task_tokens >= 2 * kLeastTaskTokens) {
-    plan.task_tokens = round_up(ceil_div(plan.task_tokens, 2), kernels.blocked_tokens);
+    plan.task_tokens = round_up(ceil_div(plan.task_tokens, 2), plan.multiplier->blocked_tokens);
   }
   return plan;
 }
 
-std::string describe(const Kernels& kernels, const Product& product, const Plan& plan) {
-  std::string text = plan.method == Method::kBlocked ? "blocked" : "streaming";
+std::string describe(const Choices& choices, const Product& product, const Plan& plan) {
+  const Multiplier& vector = *choices.vector;
+  std::string text = plan.method == Method::kMatrix    ? "matrix"
+                     : plan.method == Method::kBlocked ? "blocked"
+                                                       : "streaming";
   text += ": tasks of " + count_of(plan.task_tokens, "token") + " by " +
-          count_of(plan.task_panels * kPanelRows, "row") + " on " + count_of(plan.threads, "thread") + "; ";
-  const std::string limit = count_of(kernels.streaming_tokens, "token");
+          count_of(plan.task_panels * kPanelRows, "row") + " on " + count_of(plan.threads, "thread") + ", with " +
+          plan.multiplier->name + "; ";
+  const std::string limit = count_of(vector.streaming_tokens, "token");
   switch (plan.method) {
     case Method::kStreaming: text += "the sums of up to " + limit + " fit in registers"; break;
-    case Method::kBlocked: text += "more than " + limit + " share each decoded tile of weights through L1"; break;
-    case Method::kDot: text += "up to " + count_of(kernels.dot_tokens, "token") + " take dot products with the rows";
+    case Method::kDot:
+      text += "up to " + count_of(vector.dot_tokens, "token") + " take dot products with the rows";
+      break;
+    default: text += "more than " + limit + " share each decoded tile of weights through L1";
   }
   if (product.w.packing == Packing::kStrided) {
     text += plan.method == Method::kDot ? ", which are not packed" : "; the weights are packed on the way";
   }
-  if (product.quantize_a) text += "; activations stay unquantized, since a CPU has no FP8 arithmetic";
+  if (product.quantize_a && product.w.values.dtype != DType::kInt8) {
+    text += "; activations stay unquantized, since a CPU has no FP8 arithmetic";
+  }
   return text;
 }
 

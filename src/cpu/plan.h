@@ -1,15 +1,16 @@
-// How a product is cut up: a pure function of its shape, the kernels and the number of threads.
+// How a product is cut up: a pure function of its shape and formats, the kernels and the number of threads.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
+#include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "formats/operands.h"
 
 namespace octad::cpu {
 
-/// The most tokens in a task. One block of their activations stays in L2 while the task's panels pass over it, and
+/// The most tokens in a task. One segment of their activations stays in L2 while the task's panels pass over it, and
 /// they are enough to make the decoding of those panels a small cost.
 constexpr int kMaxTaskTokens = 264;
 
@@ -18,13 +19,16 @@ enum class Method : uint8_t {
   kStreaming,
   /// Keeps the decoded weights in L1, and runs tile after tile of tokens over them.
   kBlocked,
-  /// Streams too, but reads rows that are not packed as they lie. It alone sums in another order.
+  /// Streams too, but reads rows that are not packed as they lie. It sums floats in another order.
   kDot,
+  /// Like `kBlocked`, on matrix registers. They too sum floats in an order of their own.
+  kMatrix,
 };
 
 /// Tokens go in passes, each of which converts its activations and then shares out tasks. A task is a rectangle of
 /// the output, summed over all of K by one thread.
 struct Plan {
+  const Multiplier* multiplier;
   Method method;
   int threads;
   int64_t pass_tokens;
@@ -34,15 +38,25 @@ struct Plan {
   int tile_panels;
 };
 
-/// `Plan::pass_tokens`, which decides the size of the workspace and does not depend on the threads.
-int64_t tokens_per_pass(const Product& product);
+/// The kernels that a product may take.
+struct Choices {
+  const Multiplier* vector;
+  /// Null if the instruction set has none for these operands.
+  const Multiplier* matrix;
+};
 
-/// About how long the product takes one core.
-double estimate_cycles(const Kernels& kernels, const Product& product);
+Choices choices_for(Isa isa, const Product& product, bool has_dot_products);
 
-Plan make_plan(const Kernels& kernels, const Product& product, int threads, bool batch_invariant);
+/// The plan for one thread. The workspace follows from it.
+Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant);
+
+/// About how long a pass takes one core.
+double estimate_cycles(const Product& product, const Plan& plan);
+
+/// That plan with tasks for this many threads.
+Plan share_out(const Product& product, Plan plan, int threads);
 
 /// The method's name, then after a colon the plan and the reason for it.
-std::string describe(const Kernels& kernels, const Product& product, const Plan& plan);
+std::string describe(const Choices& choices, const Product& product, const Plan& plan);
 
 }  // namespace octad::cpu

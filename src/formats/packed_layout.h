@@ -19,7 +19,7 @@ OCTAD_INLINE uint8_t load_code(const ScaledMatrix& q, int64_t row, int64_t col) 
   const Matrix& codes = q.values;
   const auto* bytes = static_cast<const uint8_t*>(codes.data);
   switch (q.packing) {
-    case Packing::kCpuPanels: return cpu_panels::load_code(bytes, codes.rows, codes.cols, row, col);
+    case Packing::kCpuPanels: return cpu_panels::load_code(bytes, codes.dtype, codes.cols, row, col);
     case Packing::kGpuTiles: return bytes[gpu_tiles::offset(codes.rows, codes.cols, row, col)];
     default: return *codes.at<uint8_t>(row, col);
   }

@@ -13,6 +13,7 @@ include(GoogleTest)
 add_library(octad_kernel_tests OBJECT
   cpu/convert_test.cpp
   cpu/matmul_determinism_test.cpp
+  cpu/matmul_integers_test.cpp
   cpu/matmul_numbers_test.cpp
   cpu/matmul_shapes_test.cpp
   cpu/pack_test.cpp
@@ -36,6 +37,8 @@ if(CMAKE_CROSSCOMPILING)
     set_tests_properties(Emulated.Shard${shard}
       PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard};OMP_WAIT_POLICY=passive")
   endforeach()
+  add_test(NAME Emulated.WithoutSdot COMMAND octad_emulated_tests --gtest_filter=MatmulIntegers.*/neon:MatmulShapes.EveryTileHeight/neon)
+  set_tests_properties(Emulated.WithoutSdot PROPERTIES ENVIRONMENT "QEMU_CPU=cortex-a53;OMP_WAIT_POLICY=passive")
   return()
 endif()
 
@@ -60,15 +63,18 @@ if(OCTAD_AVX512_FLAGS)
     COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:octad>
             -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/own_symbols.cmake)
 
-  # The same tests once more, on a software model of AVX-512, for machines that lack it.
+  # The same tests once more, on a software model of AVX-512 and AMX, for machines that lack them.
   find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)
   if(SIMDE_INCLUDE_DIR)
-    set(modelled_sources cpu/avx512_model/kernels.cpp cpu/avx512_model/row_kernels.cpp)
+    set(modelled_sources amx_kernels.cpp kernels.cpp row_kernels.cpp tiles.cpp vnni_kernels.cpp)
+    list(TRANSFORM modelled_sources PREPEND cpu/avx512_model/)
     add_executable(octad_avx512_model_tests ${modelled_sources} cpu/avx512_model/processor.cpp)
     target_include_directories(octad_avx512_model_tests SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
     target_link_libraries(octad_avx512_model_tests PRIVATE octad_kernel_tests)
     set_source_files_properties(${modelled_sources} PROPERTIES COMPILE_OPTIONS "${OCTAD_AVX2_FLAGS};-Wno-psabi")
-    gtest_discover_tests(octad_avx512_model_tests TEST_PREFIX Model. TEST_FILTER */avx512 ${discovery})
+    gtest_discover_tests(octad_avx512_model_tests TEST_PREFIX Model. TEST_FILTER */avx512:*Matmul*/amx ${discovery})
+    add_test(NAME Model.WithoutVnni COMMAND octad_avx512_model_tests --gtest_filter=MatmulIntegers.*/avx512)
+    set_tests_properties(Model.WithoutVnni PROPERTIES ENVIRONMENT "OCTAD_MODEL_LACKS_VNNI=1;OMP_WAIT_POLICY=passive")
   else()
     add_test(NAME Model.Avx512 COMMAND ${CMAKE_COMMAND} -E echo "skipped: SIMDe (libsimde-dev) is not installed")
     set_tests_properties(Model.Avx512 PROPERTIES SKIP_REGULAR_EXPRESSION skipped)

@@ -15,6 +15,7 @@ struct Tiling {
 
 }  // namespace
 
-constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>);
+constinit const Kernels kKernels =
+    kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>, &kIntegers);
 
 }  // namespace octad::cpu::avx2

@@ -1,19 +1,22 @@
 // Where the product's inner loop gets its weights.
 //
-// The loop makes a decoder for each block, and calls `advance(k)` for every `kSteps` columns. Then `load` gives, for
-// column `k + step`, vector number `vector` of the tile's rows; both numbers are constants once the loop is unrolled.
+// The loop makes a decoder for each segment, and calls `advance(k)` for every `kLineCols` columns. Then `load` gives,
+// for word number `step` of those columns, vector number `vector` of the tile's rows; both numbers are constants once
+// the loop is unrolled. `Arithmetic` says what the words are.
 #pragma once
 
 #include <cstdint>
 
-#include "cpu/kernels.h"
-#include "cpu/kernels/common.h"
+#include "cpu/kernels/arithmetic.h"
 
 namespace octad::cpu::kernels {
 
 /// Columns in one round of the inner loop: a cache line of each panel.
-constexpr int kSteps = cpu_panels::kColMultiple;
-static_assert(kSteps * kPanelRows == kCacheLineBytes);
+constexpr int kLineCols = cpu_panels::kColMultiple;
+static_assert(kLineCols * kPanelRows == kCacheLineBytes);
+
+/// `Multiplier::decoder_exponent` of the decoders that give floats.
+consteval int decoder_exponent(DType dtype) { return dtype == DType::kInt8 ? 0 : dtype == DType::kE4M3 ? 8 : 7; }
 
 /// A cache line of codes as float16: the even ones, then the odd ones.
 struct alignas(kCacheLineBytes) StagedLine {
@@ -23,7 +26,8 @@ struct alignas(kCacheLineBytes) StagedLine {
 
 /// With a zero bit put in above its exponent, a code is the top of a float16 of 2^-8 times its value. The processor
 /// widens that exactly, and subnormals become normal floats, so no flush mode or microcode assist comes into it.
-/// A NaN code comes out as 480: the drivers deal with those.
+/// An e4m3fnuz code has half the value of the same E4M3 bits. A NaN of either type comes out as a number: the drivers
+/// deal with those.
 template <class V>
 OCTAD_INLINE void stage_e4m3(const uint8_t* codes, StagedLine& line) {
   OCTAD_UNROLL
@@ -35,24 +39,30 @@ OCTAD_INLINE void stage_e4m3(const uint8_t* codes, StagedLine& line) {
   keep_in_memory(line);
 }
 
-/// E4M3 codes in panel order. Each line is staged one round before it is used, so that no load waits for its store.
+template <int kPanels>
+OCTAD_INLINE void prefetch_codes(const Tile& tile, int64_t k) {
+  OCTAD_UNROLL
+  for (int panel = 0; panel < kPanels; ++panel) {
+    prefetch<CacheLevel::kL2>(tile.codes[panel] + k * kPanelRows, tile.prefetch_offset_bytes);
+  }
+}
+
+/// FP8 codes in panel order. Each line is staged one round before it is used, so that no load waits for its store.
 template <class V, int kPanels>
-class E4M3Decoder {
+class Fp8Decoder {
  public:
+  using Arithmetic = FloatArithmetic<V>;
   static constexpr int kVectors = kPanels * kPanelRows / V::kLanes;
   using Scratch = StagedLine[2][kPanels];
 
-  OCTAD_INLINE E4M3Decoder(const Tile& tile, Scratch& scratch) : tile_(tile), now_(scratch[1]), next_(scratch[0]) {
+  OCTAD_INLINE Fp8Decoder(const Tile& tile, Scratch& scratch) : tile_(tile), now_(scratch[1]), next_(scratch[0]) {
     stage(0);
   }
 
   OCTAD_INLINE void advance(int64_t k) {
-    OCTAD_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      prefetch<CacheLevel::kL2>(tile_.codes[panel] + k * kPanelRows, tile_.prefetch_offset_bytes);
-    }
+    prefetch_codes<kPanels>(tile_, k);
     exchange(now_, next_);
-    if (k + kSteps < tile_.depth) stage(k + kSteps);
+    if (k + kLineCols < tile_.depth) stage(k + kLineCols);
   }
 
   [[nodiscard]] OCTAD_INLINE typename V::Floats load(int64_t /*k*/, int step, int vector) const {
@@ -72,20 +82,65 @@ class E4M3Decoder {
   StagedLine* next_;
 };
 
-template <class V, int kVectors>
-OCTAD_INLINE float* decoded_address(const Tile& tile, int64_t k, int step, int vector) {
-  return tile.decoded + ((k + step) * kVectors + vector) * V::kLanes;
+/// int8 codes in panel order, four in each lane.
+template <class V, int kPanels>
+class Int8Lines {
+ public:
+  static constexpr int kVectors = kPanels * kPanelRows / V::kLanes;
+  struct Scratch {};
+
+  OCTAD_INLINE Int8Lines(const Tile& tile, Scratch& /*scratch*/) : tile_(tile) {}
+
+  OCTAD_INLINE void advance(int64_t k) const { prefetch_codes<kPanels>(tile_, k); }
+
+  [[nodiscard]] OCTAD_INLINE typename V::Bits codes(int64_t k, int vector) const {
+    const int row = vector * V::kLanes;
+    return load_as<typename V::Bits>(tile_.codes[row / kPanelRows] + k * kPanelRows + row % kPanelRows * kLineCols);
+  }
+
+ private:
+  const Tile& tile_;
+};
+
+/// Those as floats.
+template <class V, int kPanels>
+struct Int8Decoder : Int8Lines<V, kPanels> {
+  using Arithmetic = FloatArithmetic<V>;
+  using Int8Lines<V, kPanels>::Int8Lines;
+
+  [[nodiscard]] OCTAD_INLINE typename V::Floats load(int64_t k, int step, int vector) const {
+    return floats_of_ints<V>(reinterpret_cast<Ints<V>>(this->codes(k, vector) << (24 - 8 * step)) >> 24);
+  }
+};
+
+/// Those for integer products.
+template <class Q, int kPanels>
+struct QuadDecoder : Int8Lines<typename Q::Vector, kPanels> {
+  using Arithmetic = IntegerArithmetic<Q>;
+  using Int8Lines<typename Q::Vector, kPanels>::Int8Lines;
+
+  [[nodiscard]] OCTAD_INLINE typename Arithmetic::Lanes load(int64_t k, int /*step*/, int vector) const {
+    return Q::weights(this->codes(k, vector));
+  }
+};
+
+template <class Arithmetic, int kVectors>
+OCTAD_INLINE Word* decoded_address(const Tile& tile, int64_t k, int step, int vector) {
+  constexpr int kLanes = Arithmetic::Vector::kLanes;
+  return tile.decoded + k * (kVectors * kLanes / Arithmetic::kWordCols) + (step * kVectors + vector) * kLanes;
 }
 
 /// Another decoder, whose weights are also written to `Tile::decoded` for the tokens that follow.
-template <class V, class Decoder>
+template <class Decoder>
 class Keeping : public Decoder {
  public:
+  using Arithmetic = typename Decoder::Arithmetic;
+
   OCTAD_INLINE Keeping(const Tile& tile, typename Decoder::Scratch& scratch) : Decoder(tile, scratch), tile_(tile) {}
 
-  [[nodiscard]] OCTAD_INLINE typename V::Floats load(int64_t k, int step, int vector) const {
+  [[nodiscard]] OCTAD_INLINE typename Arithmetic::Lanes load(int64_t k, int step, int vector) const {
     const auto weights = Decoder::load(k, step, vector);
-    V::store(decoded_address<V, Decoder::kVectors>(tile_, k, step, vector), weights);
+    store_as(decoded_address<Arithmetic, Decoder::kVectors>(tile_, k, step, vector), weights);
     return weights;
   }
 
@@ -93,26 +148,27 @@ class Keeping : public Decoder {
   const Tile& tile_;
 };
 
-/// The weights that `Keeping` wrote.
-template <class V, int kPanels, int kTokens>
+/// The weights that `Keeping` wrote, whatever their codes were.
+template <class A, int kPanels, int kTokens>
 class Kept {
  public:
-  static constexpr int kVectors = kPanels * kPanelRows / V::kLanes;
+  using Arithmetic = A;
+  static constexpr int kVectors = kPanels * kPanelRows / A::Vector::kLanes;
   struct Scratch {};
 
   OCTAD_INLINE Kept(const Tile& tile, Scratch& /*scratch*/) : tile_(tile) {}
 
   /// The weights are in L1; it is the next tile's activations that come from further away.
   OCTAD_INLINE void advance(int64_t k) const {
-    const int64_t offset_bytes = (kBlockSize + k) * kTokens * int64_t{sizeof(float)};
+    constexpr int kColBytes = kTokens * int{sizeof(Word)} / A::kWordCols;
     OCTAD_UNROLL
-    for (int line = 0; line < kSteps * kTokens * int{sizeof(float)}; line += kCacheLineBytes) {
-      prefetch<CacheLevel::kL1>(tile_.activations, offset_bytes + line);
+    for (int line = 0; line < kLineCols * kColBytes; line += kCacheLineBytes) {
+      prefetch<CacheLevel::kL1>(tile_.activations + kTokens * kChunkWords, k * kColBytes + line);
     }
   }
 
-  [[nodiscard]] OCTAD_INLINE typename V::Floats load(int64_t k, int step, int vector) const {
-    return V::load(decoded_address<V, kVectors>(tile_, k, step, vector));
+  [[nodiscard]] OCTAD_INLINE typename A::Lanes load(int64_t k, int step, int vector) const {
+    return load_as<typename A::Lanes>(decoded_address<A, kVectors>(tile_, k, step, vector));
   }
 
  private:

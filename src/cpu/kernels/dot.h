@@ -2,110 +2,51 @@
 // about as long as multiplying them.
 //
 // Here the lanes run along K: each takes every so many terms of a dot product, and they are added up at the end. That
-// is another order than the one in multiply.h, and gives other bits.
+// is another order than the one in multiply.h, and gives float sums other bits.
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
-#include "cpu/kernels.h"
-#include "cpu/kernels/decoders.h"
+#include "cpu/kernels/row_decoders.h"
 
 namespace octad::cpu::kernels {
 
-/// Decodes a cache line of each row at a time, one line before it is used, and watches for NaN codes.
-template <class V>
-class E4M3RowDecoder {
- public:
-  struct Scratch {
-    StagedLine lines[2][kDotRows];
-    /// The end of each row, if that is not a whole line, padded with zeros.
-    uint8_t ends[kDotRows][kCacheLineBytes];
-  };
-
-  OCTAD_INLINE E4M3RowDecoder(const DotTile& tile, Scratch& scratch)
-      : tile_(tile), scratch_(scratch), now_(scratch.lines[1]), next_(scratch.lines[0]) {
-    if (const int64_t rest = tile.cols % kCacheLineBytes; rest != 0) {
-      memset(scratch.ends, 0, sizeof scratch.ends);
-      OCTAD_UNROLL
-      for (int row = 0; row < kDotRows; ++row) memcpy(scratch.ends[row], tile.codes[row] + tile.cols - rest, rest);
-    }
-    stage(0);
-  }
-
-  OCTAD_INLINE void advance(int64_t k) {
-    exchange(now_, next_);
-    stage(k + kCacheLineBytes);
-  }
-
-  /// The codes that match the activations from `k + offset` on.
-  [[nodiscard]] OCTAD_INLINE typename V::Floats load(int row, int offset) const {
-    return V::load_float16(now_[row].halves + offset);
-  }
-
-  [[nodiscard]] OCTAD_INLINE bool saw_nan() const {
-    const auto is_nan = largest_ == static_cast<uint8_t>(2 * kE4M3Nan);
-    return V::reduce_max(reinterpret_cast<typename V::Bits>(is_nan)) != 0;
-  }
-
- private:
-  OCTAD_INLINE void stage(int64_t k) {
-    if (k + kCacheLineBytes <= tile_.cols) [[likely]] {
-      OCTAD_UNROLL
-      for (int row = 0; row < kDotRows; ++row) {
-        prefetch<CacheLevel::kL2>(tile_.codes[row] + k, tile_.prefetch_offset_bytes);
-        stage_line(tile_.codes[row] + k, row);
-      }
-    } else if (k < tile_.cols) {
-      for (int row = 0; row < kDotRows; ++row) stage_line(scratch_.ends[row], row);
-    }
-  }
-
-  OCTAD_INLINE void stage_line(const uint8_t* codes, int row) {
-    typename V::Bytes bytes;
-    OCTAD_UNROLL
-    for (size_t i = 0; i < kCacheLineBytes; i += sizeof bytes) {
-      memcpy(&bytes, codes + i, sizeof bytes);
-      largest_ = V::max(largest_, bytes + bytes);  // Doubling drops the sign.
-    }
-    stage_e4m3<V>(codes, next_[row]);
-  }
-
-  const DotTile& tile_;
-  Scratch& scratch_;
-  StagedLine* now_;
-  StagedLine* next_;
-  typename V::Bytes largest_{};
-};
+/// The activations of the first token.
+template <int kTokens>
+OCTAD_INLINE const Word* words_of(const DotTile& tile, const Segment& segment) {
+  const int64_t in_chunk = segment.first_word & (kChunkWords - 1);
+  return tile.activations + (segment.first_word - in_chunk) * kTokens + in_chunk;
+}
 
 template <class V, class Decoder, int kTokens>
-OCTAD_INLINE void add_line(const float* activations, const Decoder& decoder,
-                           typename V::Floats (&sums)[kTokens][kDotRows]) {
+OCTAD_INLINE void add_line(const Word* words, const Decoder& decoder, typename V::Floats (&sums)[kTokens][kDotRows]) {
   OCTAD_UNROLL
-  for (int offset = 0; offset < kCacheLineBytes; offset += V::kLanes) {
+  for (int word = 0; word < kCacheLineBytes; word += V::kLanes) {
     OCTAD_UNROLL
     for (int row = 0; row < kDotRows; ++row) {
-      const auto weights = decoder.load(row, offset);
+      const auto weights = decoder.load(row, word);
       OCTAD_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        V::accumulate(sums[t][row], weights, V::load(activations + t * kBlockSize + offset));
+        V::accumulate(sums[t][row], weights, load_as<typename V::Floats>(words + t * kChunkWords + word));
       }
     }
   }
 }
 
 template <class V, class Decoder, int kTokens>
-bool dot(const DotTile& shared_tile) {
+bool float_dot(const DotTile& shared_tile) {
   const DotTile tile = shared_tile;  // A vector store may alias anything, and would make the compiler read it again.
   typename Decoder::Scratch scratch;
   Decoder decoder(tile, scratch);
   alignas(kCacheLineBytes) float running[kTokens][kDotRows][V::kLanes] = {};
-  for (int64_t block = 0; block * kBlockSize < tile.cols; ++block) {
+  for (const Segment* segment = tile.segments; segment != tile.segments + tile.segment_count; ++segment) {
     typename V::Floats sums[kTokens][kDotRows] = {};
-    for (int64_t k = 0; k < kBlockSize && block * kBlockSize + k < tile.cols; k += kCacheLineBytes) {
-      decoder.advance(block * kBlockSize + k);
-      add_line<V, Decoder, kTokens>(tile.activations + block * kTokens * kBlockSize + k, decoder, sums);
+    const Word* words = words_of<kTokens>(tile, *segment);
+    for (int64_t k = segment->first, end = segment->end; k < end; k += kCacheLineBytes, words += kCacheLineBytes) {
+      decoder.advance(k);
+      add_line<V>(words, decoder, sums);
     }
+    const int64_t block = segment->w_block;
     OCTAD_UNROLL
     for (int row = 0; row < kDotRows; ++row) {
       const auto scale = V::broadcast(tile.scales[row][block * tile.scale_stride]);
@@ -120,6 +61,60 @@ bool dot(const DotTile& shared_tile) {
     for (int row = 0; row < kDotRows; ++row) tile.sums[t * kSumsStride + row] = V::reduce_add(V::load(running[t][row]));
   }
   return decoder.saw_nan();
+}
+
+template <class Q, int kTokens, class V = typename Q::Vector>
+OCTAD_INLINE void add_integer_line(const Word* words, const Int8RowDecoder<V>& decoder,
+                                   typename V::Bits (&sums)[kTokens][kDotRows]) {
+  OCTAD_UNROLL
+  for (int word = 0; word < kCacheLineBytes / int{sizeof(Word)}; word += V::kLanes) {
+    OCTAD_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const auto all = Q::activations(load_as<typename V::Bits>(words + t * kChunkWords + word));
+      const auto even = all & 0x00ff00ffU;
+      OCTAD_UNROLL
+      for (int row = 0; row < kDotRows; ++row) {
+        const auto weights = Q::weights(decoder.load_codes(row, word));
+        // One code of each pair at a time cannot saturate, and memory is slower than the second product.
+        if constexpr (Q::kSaturates) Q::accumulate(sums[t][row], even, weights);
+        Q::accumulate(sums[t][row], Q::kSaturates ? all ^ even : all, weights);
+      }
+    }
+  }
+}
+
+/// Ends each run as `IntegerSums` does, and so gives the same bits.
+template <class Q, int kTokens>
+bool integer_dot(const DotTile& shared_tile) {
+  using V = typename Q::Vector;
+  const DotTile tile = shared_tile;
+  RowEnds ends;
+  Int8RowDecoder<V> decoder(tile, ends);
+  float running[kTokens][kDotRows] = {};
+  for (int64_t index = 0; index < tile.segment_count; ++index) {
+    typename V::Bits sums[kTokens][kDotRows] = {};
+    for (;; ++index) {
+      const Segment& segment = tile.segments[index];
+      const Word* words = words_of<kTokens>(tile, segment);
+      for (int64_t k = segment.first; k < segment.end; k += kCacheLineBytes, words += kCacheLineBytes / sizeof(Word)) {
+        decoder.advance(k);
+        add_integer_line<Q>(words, decoder, sums);
+      }
+      if (segment.ends_run) break;
+    }
+    OCTAD_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const TokenScale token = tile.token_scales[index * kTokens + t];
+      OCTAD_UNROLL
+      for (int row = 0; row < kDotRows; ++row) {
+        const auto total = static_cast<float>(static_cast<int32_t>(Q::reduce_add(sums[t][row]) + token.offset));
+        const float scale = tile.scales[row][tile.segments[index].w_block * tile.scale_stride];
+        running[t][row] = __builtin_fmaf(total * token.scale, scale, running[t][row]);
+      }
+    }
+  }
+  for (int t = 0; t < kTokens; ++t) memcpy(tile.sums + t * kSumsStride, running[t], sizeof running[t]);
+  return false;
 }
 
 }  // namespace octad::cpu::kernels

@@ -1,4 +1,7 @@
-// Instantiates every micro-kernel of the products for one vector type.
+// Instantiates the micro-kernels of the products for one vector type.
+//
+// A `Tiling` has the panels of the streaming kernel for 1, 2, ... tokens, the shape of the largest blocked one, and
+// the most tokens of a dot kernel.
 #pragma once
 
 #include <iterator>
@@ -10,42 +13,79 @@
 
 namespace octad::cpu::kernels {
 
-template <class V, class Decoder, int kTokens>
-consteval TileKernel tile_kernel() {
-  constexpr int kPanels = Decoder::kVectors * V::kLanes / kPanelRows;
-  static_assert(kMaxTilePanels % kPanels == 0 && kTokens <= kMaxTileTokens);
-  return {multiply<V, Decoder, kTokens>, kPanels};
+/// Calls `body.operator()<tokens>()` for 1 to `kMost` tokens.
+template <int kMost, class Body>
+constexpr void for_each_height(const Body& body) {
+  if constexpr (kMost > 0) {
+    body.template operator()<kMost>();
+    for_each_height<kMost - 1>(body);
+  }
 }
 
-/// `Tiling` has the panels of the streaming kernel for 1, 2, ... tokens, the shape of the largest blocked one, and
-/// the most tokens of a dot kernel.
-template <class V, class Tiling>
-consteval Kernels make_table(const RowKernels* rows, decltype(Kernels::interleave) interleave) {
+template <class Decoder, int kTokens>
+constexpr TileKernel tile_kernel() {
+  constexpr int kPanels = Decoder::kVectors * Decoder::Arithmetic::Vector::kLanes / kPanelRows;
+  static_assert(kMaxTilePanels % kPanels == 0 && kTokens <= kMaxTileTokens);
+  return {multiply<Decoder, kTokens>, kPanels};
+}
+
+/// The streaming and blocked kernels of `Decoder<Lanes, panels>`.
+template <template <class, int> class Decoder, class Lanes, class Tiling>
+consteval Multiplier tile_kernels() {
   constexpr int kPanels = Tiling::kBlockedPanels;
   constexpr int kStreamingTokens = std::size(Tiling::kStreamingPanels);
   static_assert(kPanels <= kMaxDecodedPanels && Tiling::kDotTokens <= kMaxDotTokens);
-  Kernels table{};
-  table.rows = rows;
-  table.finish = finish<V>;
-  table.interleave = interleave;
+  using Blocked = Decoder<Lanes, kPanels>;
+  Multiplier table{};
   table.streaming_tokens = kStreamingTokens;
   table.blocked_tokens = Tiling::kBlockedTokens;
   table.dot_tokens = Tiling::kDotTokens;
-  table.lanes = V::kLanes;
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    ((table.streaming[kIndex] = tile_kernel<V, E4M3Decoder<V, Tiling::kStreamingPanels[kIndex]>, kIndex + 1>()), ...);
-  }
-  (std::make_integer_sequence<int, kStreamingTokens>{});
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    ((table.blocked_first[kIndex] = tile_kernel<V, Keeping<V, E4M3Decoder<V, kPanels>>, kIndex + 1>()), ...);
-    ((table.blocked_rest[kIndex] = tile_kernel<V, Kept<V, kPanels, kIndex + 1>, kIndex + 1>()), ...);
-  }
-  (std::make_integer_sequence<int, Tiling::kBlockedTokens>{});
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    ((table.dot[kIndex] = dot<V, E4M3RowDecoder<V>, kIndex + 1>), ...);
-  }
-  (std::make_integer_sequence<int, Tiling::kDotTokens>{});
+  for_each_height<kStreamingTokens>([&]<int kTokens>() {
+    table.streaming[kTokens - 1] = tile_kernel<Decoder<Lanes, Tiling::kStreamingPanels[kTokens - 1]>, kTokens>();
+  });
+  for_each_height<Tiling::kBlockedTokens>([&]<int kTokens>() {
+    table.blocked_first[kTokens - 1] = tile_kernel<Keeping<Blocked>, kTokens>();
+    table.blocked_rest[kTokens - 1] = tile_kernel<Kept<typename Blocked::Arithmetic, kPanels, kTokens>, kTokens>();
+  });
   return table;
+}
+
+template <class V, class Tiling, DType kWeights, template <class, int> class Decoder, class RowDecoder>
+consteval Multiplier make_float_multiplier() {
+  Multiplier table = tile_kernels<Decoder, V, Tiling>();
+  table.name = "float32 FMAs";
+  table.terms_per_cycle = 2 * V::kLanes;
+  table.operand = DType::kFloat32;
+  table.decoder_exponent = decoder_exponent(kWeights);
+  table.dot_order = RowDecoder::kOrder;
+  for_each_height<Tiling::kDotTokens>(
+      [&]<int kTokens>() { table.dot[kTokens - 1] = float_dot<V, RowDecoder, kTokens>; });
+  return table;
+}
+
+/// `IntegerArithmetic` says what `Q` is.
+template <class Q, class Tiling>
+consteval Multiplier make_integer_multiplier(const char* name, int terms_per_cycle) {
+  Multiplier table = tile_kernels<QuadDecoder, Q, Tiling>();
+  table.name = name;
+  table.terms_per_cycle = terms_per_cycle;
+  table.operand = DType::kInt8;
+  table.weight_offset = Q::kWeightOffset;
+  if constexpr (Q::kSaturates) table.add_spills = add_spills<Q>;
+  for_each_height<Tiling::kDotTokens>([&]<int kTokens>() { table.dot[kTokens - 1] = integer_dot<Q, kTokens>; });
+  return table;
+}
+
+template <class V, class Tiling>
+consteval Kernels make_table(const RowKernels* rows, decltype(Kernels::interleave) interleave,
+                             const Multiplier* integers, const Multiplier* integer_dots = nullptr) {
+  using enum DType;
+  return {rows,
+          finish<V>,
+          interleave,
+          {make_float_multiplier<V, Tiling, kE4M3, Fp8Decoder, Fp8RowDecoder<V, kE4M3>>(),
+           make_float_multiplier<V, Tiling, kE4M3Fnuz, Fp8Decoder, Fp8RowDecoder<V, kE4M3Fnuz>>(),
+           make_float_multiplier<V, Tiling, kInt8, Int8Decoder, Int8RowDecoder<V>>(), integers, integer_dots}};
 }
 
 }  // namespace octad::cpu::kernels

@@ -51,6 +51,7 @@ bool interleave(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* pane
 
 }  // namespace
 
-constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(&kRowKernels, interleave);
+constinit const Kernels kKernels =
+    kernels::make_table<Vector, Tiling>(&kRowKernels, interleave, &kIntegers, &kIntegerDots);
 
 }  // namespace octad::cpu::neon

@@ -15,10 +15,10 @@ std::string family_with(const char* request) {
   return kernel_family({});
 }
 
-TEST(Isa, IsTheBestOneWhenUnsetOrEmpty) {
+TEST(Isa, IsTheBestOneButAmxWhenUnsetOrEmpty) {
   std::string_view best;
   for (const Isa isa : kIsas) {
-    if (cpu::processor_runs(isa)) best = cpu::name(isa);
+    if (isa != Isa::kAmx && cpu::processor_runs(isa)) best = cpu::name(isa);
   }
   EXPECT_EQ(family_with(nullptr), best);
   EXPECT_EQ(family_with(""), best);
@@ -31,13 +31,15 @@ TEST(Isa, IsReadAtEachCallInAnyLetterCase) {
 }
 
 TEST(Isa, UnknownOrUnbuiltIsRefusedByName) {
-  for (const std::string request : {"sse9", "avx", "avx2 ", "amx", cpu::processor_runs(Isa::kNeon) ? "avx2" : "neon"}) {
+  for (const std::string request : {"sse9", "avx", "avx2 ", cpu::processor_runs(Isa::kNeon) ? "avx2" : "neon"}) {
     EXPECT_TRUE(refuses([&] { family_with(request.c_str()); }, "OCTAD_CPU_ISA", "scalar", "'" + request + "'"));
   }
 }
 
 TEST(Isa, UnsupportedIsRefusedByName) {
-  if (cpu::processor_runs(Isa::kAvx512)) GTEST_SKIP() << "this processor runs every instruction set";
+  if (cpu::processor_runs(Isa::kAmx)) GTEST_SKIP() << "this processor runs every instruction set";
+  EXPECT_TRUE(refuses([] { family_with("amx"); }, "OCTAD_CPU_ISA", "scalar", "'amx'"));
+  if (cpu::processor_runs(Isa::kAvx512)) return;
   EXPECT_TRUE(refuses([] { family_with("avx512"); }, "OCTAD_CPU_ISA", "scalar", "'avx512'"));
 }
 

@@ -23,18 +23,28 @@ Tensor some_rows(Tensor tensor, int64_t first, int64_t count, int64_t step = 1) 
   return tensor;
 }
 
+Problem fp8_layer(Random& random, int m, int n, int k, bool packs) {
+  return {.a = random.floats(DType::kBFloat16, m, k), .w = random.quantized(kBlockSize, n, k), .packs = packs};
+}
+
+Problem int8_product(Random& random, int m, int n, int k, bool packs) {
+  return {.a = random.quantized(Format::parse("int8:1x128"), m, k),
+          .w = random.quantized(Format::parse("int8:row"), n, k),
+          .packs = packs};
+}
+
 TEST_P(MatmulDeterminism, AnyNumberOfThreads) {
   Random random;
   for (const auto& [m, n] : {std::pair(1, 1100), {3, 700}, {14, 300}, {200, 70}}) {
     for (const bool packs : {true, false}) {
-      const Problem problem{
-          .a = random.floats(DType::kFloat32, m, 520), .w = random.quantized(kBlockSize, n, 520), .packs = packs};
-      const ScopedThreads one(1);
-      const Tensor alone = problem.run();
-      ASSERT_TRUE(problem.is_solved_by(alone));
-      for (const int threads : {2, 3, 7}) {
-        const ScopedThreads limit(threads);
-        EXPECT_EQ(problem.run().bits(), alone.bits()) << problem.explain();
+      for (const Problem& problem : {fp8_layer(random, m, n, 520, packs), int8_product(random, m, n, 520, packs)}) {
+        const ScopedThreads one(1);
+        const Tensor alone = problem.run();
+        ASSERT_TRUE(problem.is_solved_by(alone));
+        for (const int threads : {2, 3, 7}) {
+          const ScopedThreads limit(threads);
+          EXPECT_EQ(problem.run().bits(), alone.bits()) << problem.explain();
+        }
       }
     }
   }
@@ -44,18 +54,21 @@ TEST_P(MatmulDeterminism, BatchInvariantRowsDoNotDependOnTheBatch) {
   Random random;
   const Tensor a = random.floats(DType::kBFloat16, cpu::kMaxTaskTokens + 30, 300);
   a.store(4, 9, 1e35f);  // A neighbour with a range of its own.
-  for (const bool packs : {true, false}) {
-    Problem problem{.a = a,
-                    .w = random.quantized(1, 70, 300),
-                    .packs = packs,
-                    .bias = random.floats(DType::kFloat32, 1, 70),
-                    .batch_invariant = true};
-    const Tensor whole = problem.run();
-    for (int count = 1; count <= 33; ++count) {
-      const int first = count * 7 % 50;
-      const int step = 1 + count % 7;
-      problem.a = some_rows(a, first, count, step);
-      ASSERT_EQ(problem.run().bits(), some_rows(whole, first, count, step).bits()) << problem.explain();
+  for (const auto& [format, quantizes] : {std::pair("e4m3:1x128", false), {"int8:5x37", false}, {"int8:row", true}}) {
+    for (const bool packs : {true, false}) {
+      Problem problem{.a = a,
+                      .w = random.quantized(Format::parse(format), 70, 300),
+                      .packs = packs,
+                      .bias = random.floats(DType::kFloat32, 1, 70),
+                      .activations = quantizes ? std::optional(Format::parse(format)) : std::nullopt,
+                      .batch_invariant = true};
+      const Tensor whole = problem.run();
+      for (int count = 1; count <= 33; ++count) {
+        const int first = count * 7 % 50;
+        const int step = 1 + count % 7;
+        problem.a = some_rows(a, first, count, step);
+        ASSERT_EQ(problem.run().bits(), some_rows(whole, first, count, step).bits()) << problem.explain();
+      }
     }
   }
 }

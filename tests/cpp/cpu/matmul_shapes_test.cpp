@@ -14,12 +14,18 @@ OCTAD_TEST_EVERY_ISA(MatmulShapes);
 
 void expect_solved_packed_and_strided(int64_t m, int64_t n, int64_t k) {
   Random random(m * 31 + n * 7 + k);
-  Problem problem{.a = random.floats(DType::kFloat32, m, k),
-                  .w = random.quantized(random.pick(kBlockRows), n, k),
-                  .bias = random.floats(DType::kFloat32, 1, n)};
-  EXPECT_TRUE(problem.is_solved());
-  problem.packs = false;
-  EXPECT_TRUE(problem.is_solved());
+  const Format integers{Element::kInt8, 1};
+  const Quantized fp8 = random.quantized(random.pick(kBlockRows), n, k);
+  const Quantized int8 = random.quantized(integers, n, k);
+  const Tensor bias = random.floats(DType::kFloat32, 1, n);
+  // One for each decoder.
+  for (Problem problem : {Problem{.a = random.floats(DType::kBFloat16, m, k), .w = fp8, .bias = bias},
+                          Problem{.a = random.floats(DType::kBFloat16, m, k), .w = int8, .bias = bias},
+                          Problem{.a = random.quantized(integers, m, k), .w = int8, .bias = bias}}) {
+    EXPECT_TRUE(problem.is_solved());
+    problem.packs = false;
+    EXPECT_TRUE(problem.is_solved());
+  }
 }
 
 TEST_P(MatmulShapes, EveryTileHeight) {
@@ -40,7 +46,8 @@ TEST_P(MatmulShapes, RowsAroundEachPanelAndBlock) {
 }
 
 TEST_P(MatmulShapes, DepthAroundEachVectorAndBlock) {
-  for (const int k : {0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257}) {
+  for (const int k :
+       {0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 511, 512, 513}) {
     for (const int m : {1, 2, 4, 14}) expect_solved_packed_and_strided(m, 33, k);
   }
 }
@@ -52,22 +59,23 @@ TEST_P(MatmulShapes, LayersOfRealModels) {
   }
 }
 
-TEST_P(MatmulShapes, RandomTypesAndLayouts) {
+TEST_P(MatmulShapes, RandomFormatsTypesAndLayouts) {
   Random random;
-  for (int round = 0; round < 400; ++round) {
+  for (int round = 0; round < 600; ++round) {
     SCOPED_TRACE(round);
     const int m = round % 20 == 0 ? 129 + random.below(8) : 1 + random.below(round % 2 == 0 ? 4 : 30);
     const int n = 1 + random.below(150);
-    const int k = random.below(300);
+    const int k = random.below(round % 5 == 0 ? 1200 : 300);
+    const Element element = random.pick(kCodeElements);
     Problem problem;
     const Layout a_layout = random.pick(kLayouts);
-    if (random.below(3) == 0) {
-      problem.a = random.quantized(random.pick(kBlockRows), m, k, a_layout);
+    if (random.below(2) == 0) {
+      problem.a = random.quantized(random.format(element), m, k, a_layout);
     } else {
       problem.a = random.floats(random.pick(kFloatDTypes), m, k, a_layout);
     }
     const Layout w_layout = random.pick(kLayouts);
-    problem.w = random.quantized(random.pick(kBlockRows), n, k, w_layout);
+    problem.w = random.quantized(random.format(element), n, k, w_layout);
     const Layout bias_layout = random.pick(kLayouts);
     if (random.below(2) == 0) problem.bias = random.floats(random.pick(kFloatDTypes), 1, n, bias_layout);
     problem.packs = random.below(2) == 0;
@@ -98,11 +106,14 @@ TEST_P(MatmulShapes, OffsetsBeyond32Bits) {
   Random random;
   for (const int m : {2, 14}) {
     for (const bool packs : {true, false}) {
-      const Problem problem{.a = random.floats(DType::kBFloat16, m, 160, Layout::kFarRows),
-                            .w = random.quantized(1, 32, 160, Layout::kFarRows),
-                            .packs = packs,
-                            .out_dtype = DType::kBFloat16,
-                            .out_layout = Layout::kFarRows};
+      Problem problem{.a = random.floats(DType::kBFloat16, m, 160, Layout::kFarRows),
+                      .w = random.quantized(1, 32, 160, Layout::kFarRows),
+                      .packs = packs,
+                      .out_dtype = DType::kBFloat16,
+                      .out_layout = Layout::kFarRows};
+      EXPECT_TRUE(problem.is_solved());
+      problem.a = random.quantized(Format::parse("int8:row"), m, 160, Layout::kFarRows);
+      problem.w = random.quantized(Format::parse("int8:1x64"), 32, 160, Layout::kFarRows);
       EXPECT_TRUE(problem.is_solved());
     }
   }

@@ -2,12 +2,12 @@
 # then give that copy to a processor without those instructions.
 execute_process(COMMAND ${NM} --demangle --defined-only --extern-only --print-file-name ${LIBRARY}
   OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL ":(row_)?kernels\\.cpp\\.o:[^\n]*" symbols "${listing}")
+string(REGEX MATCHALL ":([a-z]+_)?kernels\\.cpp\\.o:[^\n]*" symbols "${listing}")
 if(NOT symbols)
   message(FATAL_ERROR "${LIBRARY} has no symbols from a kernels.cpp")
 endif()
 list(FILTER symbols INCLUDE REGEX "^[^ ]* [TW] ")
-list(FILTER symbols EXCLUDE REGEX "octad::cpu::(avx2|avx512)::|__clang_call_terminate")
+list(FILTER symbols EXCLUDE REGEX "octad::cpu::(amx|avx2|avx512)::|__clang_call_terminate")
 if(symbols)
   list(JOIN symbols "\n" lines)
   message(FATAL_ERROR "Code outside its instruction set's namespace:\n${lines}")

@@ -12,8 +12,8 @@ using Pack = EveryIsa;
 OCTAD_TEST_EVERY_ISA(Pack);
 
 // All 256 codes, the NaNs too.
-Quantized any_bytes(Random& random, int block_rows, int64_t rows, int64_t cols, Layout layout) {
-  Quantized w = random.quantized(block_rows, rows, cols, layout);
+Quantized any_bytes(Random& random, const Format& format, int64_t rows, int64_t cols, Layout layout) {
+  Quantized w = random.quantized(format, rows, cols, layout);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t col = 0; col < cols; ++col) *w.codes.at<uint8_t>(row, col) = static_cast<uint8_t>(random.below(256));
   }
@@ -26,9 +26,9 @@ TEST_P(Pack, IsLosslessForEveryShapeAndLayout) {
     for (const int cols : {0, 1, 3, 4, 31, 32, 33, 127, 128, 129, 576}) {
       for (const Layout layout : kLayouts) {
         SCOPED_TRACE(testing::Message() << rows << "x" << cols << ", " << name(layout));
-        const int block_rows = random.pick(kBlockRows);
-        const Quantized w = any_bytes(random, block_rows, rows, cols, layout);
-        const Quantized back(block_rows, rows, cols, random.pick(kLayouts));
+        const Format format = random.format(random.pick(kCodeElements));
+        const Quantized w = any_bytes(random, format, rows, cols, layout);
+        const Quantized back(format, rows, cols, random.pick(kLayouts));
         unpack_weights(Packed(w).weights, back.view());
         ASSERT_EQ(back.codes.bits(), w.codes.bits());
         ASSERT_EQ(back.scales.bits(), w.scales.bits());
@@ -40,28 +40,33 @@ TEST_P(Pack, IsLosslessForEveryShapeAndLayout) {
 
 TEST_P(Pack, WritesTheOrderThatLoadCodeReads) {
   Random random;
-  const Quantized w = any_bytes(random, 1, 37, 301, Layout::kContiguous);
-  const Packed packed(w);
-  for (int row = 0; row < 37; ++row) {
-    for (int col = 0; col < 301; ++col) {
-      ASSERT_EQ(cpu_panels::load_code(packed.buffer.data(), 37, 301, row, col), *w.codes.at<uint8_t>(row, col));
+  for (const Element element : kCodeElements) {
+    const Quantized w = any_bytes(random, {element}, 37, 301, Layout::kContiguous);
+    const Packed packed(w);
+    for (int row = 0; row < 37; ++row) {
+      for (int col = 0; col < 301; ++col) {
+        ASSERT_EQ(cpu_panels::load_code(packed.buffer.data(), w.codes.dtype, 301, row, col),
+                  *w.codes.at<uint8_t>(row, col));
+      }
     }
   }
 }
 
 TEST_P(Pack, GivesTheSameBytesOnEveryInstructionSetAndNumberOfThreads) {
   Random random;
-  const Quantized w = any_bytes(random, kBlockSize, 500, 301, Layout::kPaddedRows);
-  const ScopedThreads three(3);
-  const Packed packed(w);
-  const ScopedIsa scalar("scalar");
-  const ScopedThreads one(1);
-  EXPECT_EQ(packed.buffer.bytes(), Packed(w).buffer.bytes());
+  for (const Element element : kCodeElements) {
+    const Quantized w = any_bytes(random, {element}, 500, 301, Layout::kPaddedRows);
+    const ScopedThreads three(3);
+    const Packed packed(w);
+    const ScopedIsa scalar("scalar");
+    const ScopedThreads one(1);
+    EXPECT_EQ(packed.buffer.bytes(), Packed(w).buffer.bytes());
+  }
 }
 
 TEST_P(Pack, LeavesNothingOfTheWeightsBefore) {
   Random random;
-  const Packed reused(any_bytes(random, kBlockSize, 37, 301, Layout::kContiguous));
+  const Packed reused(any_bytes(random, Format::parse("e4m3:128x128"), 37, 301, Layout::kContiguous));
   const Quantized w = random.quantized(kBlockSize, 37, 301);
   pack_weights(w.view(), reused.weights);
   EXPECT_EQ(reused.buffer.bytes(), Packed(w).buffer.bytes());

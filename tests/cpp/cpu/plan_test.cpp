@@ -17,42 +17,77 @@ class Plans : public testing::TestWithParam<Isa> {
     if (kernels_of(GetParam()) == nullptr) GTEST_SKIP() << "this build has no such kernels";
   }
 
-  static const Kernels& kernels() { return *kernels_of(GetParam()); }
+  static Plan plan_of(const Product& product, int threads = 1, bool batch_invariant = false) {
+    return share_out(product, make_plan(choices_for(GetParam(), product, true), product, batch_invariant), threads);
+  }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Plans, testing::Values(Isa::kAvx2, Isa::kAvx512), name_of_isa);
+INSTANTIATE_TEST_SUITE_P(, Plans, testing::Values(Isa::kAvx2, Isa::kAvx512, Isa::kAmx, Isa::kNeon), name_of_isa);
 
 Product shaped(int64_t m, int64_t n, int64_t k, Packing packing = Packing::kCpuPanels) {
   Product product;
   product.out = {nullptr, DType::kFloat32, m, n, n};
+  product.a.values = {nullptr, DType::kFloat32, m, k, k};
   product.w.values = {nullptr, DType::kE4M3, n, k, k};
   product.w.packing = packing;
   return product;
 }
 
+Product typed(Product product, DType a, DType w) {
+  product.a.values.dtype = a;
+  product.w.values.dtype = w;
+  return product;
+}
+
+Product integers(const Product& product) { return typed(product, DType::kInt8, DType::kInt8); }
+
 TEST_P(Plans, FitTheKernelsAndTheWorkersTiles) {
   for (int m = 1; m < 3 * kMaxTaskTokens; ++m) {
     for (const int n : {1, 576, 100'000}) {
       for (const int threads : {1, 2, 96}) {
-        const Plan plan = make_plan(kernels(), shaped(m, n, 576), threads, false);
-        ASSERT_TRUE(plan.task_tokens >= 1 && plan.task_tokens <= kMaxTaskTokens) << m;
-        ASSERT_EQ(plan.pass_tokens, tokens_per_pass(shaped(m, n, 576)));
-        ASSERT_TRUE(plan.task_panels <= kMaxTilePanels && plan.task_panels % plan.tile_panels == 0) << m;
-        ASSERT_EQ(plan.method, m <= kernels().streaming_tokens ? Method::kStreaming : Method::kBlocked);
+        for (const Product& product : {shaped(m, n, 576), integers(shaped(m, n, 576))}) {
+          const Plan plan = plan_of(product, threads);
+          ASSERT_TRUE(plan.task_tokens >= 1 && plan.task_tokens <= kMaxTaskTokens) << m;
+          ASSERT_EQ(plan.pass_tokens, plan_of(product).pass_tokens);
+          ASSERT_TRUE(plan.task_panels <= kMaxTilePanels && plan.task_panels % plan.tile_panels == 0) << m;
+          ASSERT_EQ(plan.method == Method::kStreaming, m <= plan.multiplier->streaming_tokens);
+        }
       }
     }
   }
 }
 
 TEST_P(Plans, GiveManyThreadsATaskEach) {
-  const Plan plan = make_plan(kernels(), shaped(512, 576, 576), 64, false);
+  const Plan plan = plan_of(shaped(512, 576, 576), 64);
   EXPECT_GE(ceil_div(576, plan.task_panels * kPanelRows) * ceil_div(plan.pass_tokens, plan.task_tokens), 64);
 }
 
-TEST_P(Plans, TakeDotProductsOnlyWhereBitsMayDependOnTheBatch) {
+TEST_P(Plans, TakeDotProductsOnlyWhereTheyChangeNoBitOrBitsMayDependOnTheBatch) {
   const Product strided = shaped(1, 512, 512, Packing::kStrided);
-  EXPECT_EQ(make_plan(kernels(), strided, 1, false).method, Method::kDot);
-  EXPECT_EQ(make_plan(kernels(), strided, 1, true).method, Method::kStreaming);
+  EXPECT_EQ(plan_of(strided).method, Method::kDot);
+  EXPECT_EQ(plan_of(strided, 1, true).method, Method::kStreaming);
+  EXPECT_EQ(plan_of(integers(strided), 1, true).method, Method::kDot);
+}
+
+TEST_P(Plans, TakeMatrixRegistersOnlyOnAmxAndForOperandsThatTheyHoldExactly) {
+  using enum DType;
+  const Method many = GetParam() == Isa::kAmx ? Method::kMatrix : Method::kBlocked;
+  const Product product = shaped(64, 512, 512);
+  for (const DType w : {kE4M3, kE4M3Fnuz, kInt8}) {
+    for (const DType a : {kBFloat16, w}) EXPECT_EQ(plan_of(typed(product, a, w)).method, many);
+    for (const DType a : {kFloat16, kFloat32}) EXPECT_EQ(plan_of(typed(product, a, w)).method, Method::kBlocked);
+    EXPECT_EQ(plan_of(typed(product, kBFloat16, w), 1, true).method, Method::kBlocked);
+  }
+  EXPECT_EQ(plan_of(integers(product), 1, true).method, many);
+}
+
+TEST_P(Plans, UseDotProductInstructionsOnlyWhereTheProcessorHasThem) {
+  const auto instructions = [](bool has_them) {
+    return std::string(choices_for(GetParam(), integers(shaped(1, 1, 1)), has_them).vector->name);
+  };
+  const bool is_arm = GetParam() == Isa::kNeon;
+  EXPECT_EQ(instructions(false), is_arm ? "smull" : "vpmaddubsw");
+  EXPECT_EQ(instructions(true), is_arm ? "sdot" : GetParam() == Isa::kAvx2 ? "vpmaddubsw" : "vpdpbusd");
 }
 
 TEST_P(Plans, NeedAWorkspaceThatIsBoundedAndDoesNotDependOnThreads) {

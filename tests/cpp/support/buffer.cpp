@@ -7,6 +7,8 @@
 #include <cstring>
 #include <new>
 
+#include "ops/quantized.h"
+
 namespace octad::test {
 
 GuardedBuffer::GuardedBuffer(size_t bytes, size_t alignment, Touches touches) {
@@ -86,13 +88,17 @@ bool Tensor::gaps_are_unwritten() const {
   return rest == std::vector(rest.size(), GuardedBuffer::kUnwritten);
 }
 
-Quantized::Quantized(int block_rows, int64_t rows, int64_t cols, Layout layout)
-    : format{Element::kE4M3, block_rows, kBlockSize},
-      codes(DType::kE4M3, rows, cols, layout),
+Quantized::Quantized(const Format& blocks, int64_t rows, int64_t cols, Layout layout)
+    : format(blocks),
+      codes(ops::code_dtype(format), rows, cols, layout),
       scales(DType::kFloat32, format.row_blocks(rows), format.col_blocks(cols), layout) {}
 
+ScaledMatrix Quantized::matrix() const {
+  return {codes, scales, ops::block_extent(format.block_rows), ops::block_extent(format.block_cols)};
+}
+
 double Quantized::value(int64_t row, int64_t col) const {
-  return double{codes.load(row, col)} * scales.load(row / format.block_rows, col / kBlockSize);
+  return double{codes.load(row, col)} * scales.load(format.row_blocks(row + 1) - 1, format.col_blocks(col + 1) - 1);
 }
 
 Packed::Packed(const Quantized& source)

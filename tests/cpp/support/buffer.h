@@ -15,7 +15,7 @@ namespace octad::test {
 /// Bytes between two pages that can be neither read nor written. Copies share the memory.
 class GuardedBuffer {
  public:
-  /// What every byte holds at first: a NaN in each of the four types, so that reading a gap shows too.
+  /// What every byte holds at first: a NaN in each float type and in E4M3, so that reading a gap shows too.
   static constexpr uint8_t kUnwritten = 0xff;
 
   enum class Touches : uint8_t { kEndGuard, kStartGuard };
@@ -54,6 +54,7 @@ enum class Layout : uint8_t {
 constexpr Layout kLayouts[] = {Layout::kContiguous, Layout::kAtPageStart, Layout::kPaddedRows, Layout::kTransposed,
                                Layout::kSpacedColumns};
 constexpr int kBlockRows[] = {1, kBlockSize};
+constexpr Element kCodeElements[] = {Element::kE4M3, Element::kE4M3Fnuz, Element::kInt8};
 constexpr DType kFloatDTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 std::string name(Layout layout);
@@ -80,10 +81,14 @@ struct Tensor : Matrix {
 
 struct Quantized {
   Quantized() = default;
-  Quantized(int block_rows, int64_t rows, int64_t cols, Layout layout = Layout::kContiguous);
+  /// With float32 scales, whatever the format's are.
+  Quantized(const Format& blocks, int64_t rows, int64_t cols, Layout layout = Layout::kContiguous);
+  /// E4M3 in blocks of `kBlockSize` columns.
+  Quantized(int block_rows, int64_t rows, int64_t cols, Layout layout = Layout::kContiguous)
+      : Quantized(Format{Element::kE4M3, block_rows, kBlockSize}, rows, cols, layout) {}
 
   [[nodiscard]] QuantizedView view() const { return {codes.view(), scales.view(), format}; }
-  [[nodiscard]] ScaledMatrix matrix() const { return {codes, scales, format.block_rows}; }
+  [[nodiscard]] ScaledMatrix matrix() const;
 
   /// A code times its scale, not rounded.
   [[nodiscard]] double value(int64_t row, int64_t col) const;

@@ -100,7 +100,7 @@ class EveryIsa : public testing::TestWithParam<cpu::Isa> {
 
 /// Those of this architecture, the best last.
 #ifdef __x86_64__
-constexpr cpu::Isa kIsas[] = {cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512};
+constexpr cpu::Isa kIsas[] = {cpu::Isa::kScalar, cpu::Isa::kAvx2, cpu::Isa::kAvx512, cpu::Isa::kAmx};
 #else
 constexpr cpu::Isa kIsas[] = {cpu::Isa::kScalar, cpu::Isa::kNeon};
 #endif
