@@ -35,8 +35,8 @@ class Estimate {
         turns_(std::ceil(tiles_ / resident_)) {}
 
   [[nodiscard]] double total() const {
-    const double start =
-        own_.start + late_share_ * own_.late_start + (plan_.sharing == Sharing::kNone ? 0 : costs_.start_of_pair);
+    const double start = own_.start + late_share_ * own_.late_start + (is_any_late() ? own_.start_if_any_late : 0) +
+                         (plan_.sharing == Sharing::kNone ? 0 : costs_.start_of_pair);
     const double first_loads = plan_.tile().tokens > 2 * kStripRows ? costs_.start_of_two_strips : 0;
     const double chain = start + first_loads + staging() + rolling_stall() + smooth_max(busiest_sm(), l2()) + ending();
     const double streaming = memory();
@@ -44,6 +44,8 @@ class Estimate {
   }
 
  private:
+  [[nodiscard]] bool is_any_late() const { return late_share_ > 0; }
+
   // What one block asks of L2 in a step.
   [[nodiscard]] double token_bytes() const {
     const double tokens = std::min(plan_.tile().tokens, problem_.m);
@@ -92,14 +94,17 @@ class Estimate {
   }
 
   [[nodiscard]] double busiest_sm() const {
-    const double crowded = std::min(own_.crowding_share * tiles_ / resident_, 1.0);
+    const double crowded =
+        std::min((own_.crowding_share + (plan_.splits > 2 ? own_.crowding_of_clusters : 0)) * tiles_ / resident_, 1.0);
     const double at_once = !has_room_ ? 1 : turns_ > 1 ? 2 : 1 + crowded;
     const double waves = has_room_ ? std::max(turns_ / 2, 1.0) : turns_;
     const double arithmetic = arithmetic_step() * (1 + (at_once - 1) * (own_.sharing_an_sm_factor - 1));
     // Bytes that no other block has brought into L2 take longer, and an SM has only so many on their way.
     const double cold = !is_decode_ && problem_.m <= plan_.tile().tokens ? costs_.cold_fetch_factor : 1;
+    const double unloaded =
+        1 - (1 - unloaded_share()) * (is_any_late() ? std::min(own_.preloaded_share_if_any_late, 1.0) : 1);
     const double fetch =
-        at_once * (token_bytes() + weight_bytes() * unloaded_share() * cold) / kTileBytes * own_.step_per_16k_fetched;
+        at_once * (token_bytes() + weight_bytes() * unloaded * cold) / kTileBytes * own_.step_per_16k_fetched;
     const double latency = own_.load_latency / (plan_.stages - 1) * std::max(1 - plan_.stages / (waves * steps_), 0.0);
     const double between = tile_share_ * costs_.store_per_128x128 + (plan_.is_persistent ? 0 : own_.later_wave);
     return waves * steps_ * smooth_max(arithmetic, fetch, latency) + (waves - 1) * between;
@@ -142,11 +147,12 @@ class Estimate {
 
   // Memory idles between two calls, but less if the rings fill with packed weights meanwhile.
   [[nodiscard]] double memory() const {
-    const double weights =
-        static_cast<double>(problem_.n) * problem_.k * costs_.memory_time_factor / device_.memory_bytes_per_us;
+    const double missing = std::max(own_.saturating_share - static_cast<double>(plan_.blocks) / device_.sm_count, 0.0);
+    const double slowness = costs_.memory_time_factor + missing * own_.starved_memory_factor;
+    const double weights = static_cast<double>(problem_.n) * problem_.k * slowness / device_.memory_bytes_per_us;
     const double waiting = std::max(own_.idle + staging() - weights * (1 - unloaded_share()), 0.0);
     const double draining = ending() * own_.idle_share_of_ending;
-    return weights + waiting + draining +
+    return weights + waiting + draining + (is_any_late() ? own_.idle_if_any_late : 0) +
            late_share_ * (problem_.has_packed_weights ? own_.idle_if_late : own_.idle_if_late_and_unpacked) +
            (has_room_ && turns_ > 1 ? own_.idle_if_doubled_up : 0);
   }

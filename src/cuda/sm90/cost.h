@@ -42,47 +42,59 @@ struct FamilyCosts {
   double idle_share_of_ending;
   double preloaded_share;
   double share_of_lesser_bound;
+
+  // The last block decides when a call ends, so these count as soon as one is late.
+  double start_if_any_late;
+  double idle_if_any_late;
+  double preloaded_share_if_any_late;
+  /// As `crowding_share`, for clusters that must find their SMs side by side.
+  double crowding_of_clusters;
+  /// Memory runs at its full rate only if this share of the SMs reads, and loses so much for each that is missing.
+  double saturating_share;
+  double starved_memory_factor;
 };
 
 /// Rates of the whole device come from its properties, and these from benchmarks/fit_cost_model.cpp. It fits them all
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.133, 0.473, 0.594, 0.069, 2.05, 0.216,
-                     0.312, 4.08, 0.127,
-                     1.74, 0.776, 2.69,
-                     0.0838, 0.0132, 0.419,
-                     0.379, 0.0557, 1.95, 0.134, 0.169, 2.3, 0.114};
-  FamilyCosts tiled{0.112, 0.237, 0.926, 0.0644, 1.67, 0.0499,
-                    0.166, 1.12, 0.221,
-                    0.0641, 0.0783, 4.65,
-                    0.0847, 0.058, 2.24,
-                    1.22, 1.37, 0.969, 0.865, 1.52, 0.14, 0.237};
+  FamilyCosts decode{0.142, 0.47, 0.639, 0.102, 1.65, 0.173,
+                     0.285, 5.66, 0.127,
+                     1.51, 0.56, 2.44,
+                     0.0885, 0.0136, 0.407,
+                     0.584, 0.0509, 1.93, 0.19, 0.167, 2.68, 0.11,
+                     0.487, 0.242, 0.93, 0.214, 1.16, 0.203};
+  FamilyCosts tiled{0.112, 0.228, 0.811, 0.0645, 2.14, 0.0828,
+                    0.16, 0.945, 0.198,
+                    0.0523, 0.0683, 5.04,
+                    0.0722, 0.0461, 2.02,
+                    1.34, 1.62, 0.975, 0.709, 1.66, 0.101, 0.258,
+                    0.0772, 0.0767, 0.8, 0.104, 0.783, 0.388};
   // clang-format on
-  double memory_time_factor = 0.96;
+  double memory_time_factor = 0.929;
   double step_of_two_strips_factor = 1.1;
-  double cold_fetch_factor = 1.46;
-  double start_of_two_strips = 1.69;
-  double step_per_weight_scale = 0.00317;
-  double token_traffic_share = 0.45;
-  double shared_weight_traffic_share = 1.5;
-  double start_of_pair = 0.76;
-  double staging = 0.831;
-  double staging_of_scales = 0.74;
-  double staging_time_factor = 0.9;
-  double rolling_share = 0.336;
-  double preloaded_share_while_staging = 3.78;
-  double store_per_128x128 = 1.1;
-  double last_store_per_128x128 = 0.898;
+  double cold_fetch_factor = 0.893;
+  double start_of_two_strips = 1.95;
+  double step_per_weight_scale = 0.00237;
+  double token_traffic_share = 0.421;
+  double shared_weight_traffic_share = 1.68;
+  double start_of_pair = 0.864;
+  double staging = 0.665;
+  double staging_of_scales = 0.708;
+  double staging_time_factor = 0.871;
+  double rolling_share = 0.774;
+  double preloaded_share_while_staging = 4.03;
+  double store_per_128x128 = 1.29;
+  double last_store_per_128x128 = 1.09;
   // The time in which the quantizing warps finish the first tiles' tokens.
-  double rolling_start = 1;
-  double rolling_token = 1;
-  double rolling_round = 1.3;
+  double rolling_start = 1.86;
+  double rolling_token = 2.36;
+  double rolling_round = 1.54;
   // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
-  double step_without_scales_factor = 0.98;
-  double step_of_int8_throughout_factor = 0.93;
-  double step_of_int8_factor = 1.4;
-  double step_of_fine_factor = 2.5;
+  double step_without_scales_factor = 0.987;
+  double step_of_int8_throughout_factor = 0.88;
+  double step_of_int8_factor = 1.39;
+  double step_of_fine_factor = 2.53;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.
