@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "cuda/sm90/plan.h"
+#include "formats/gpu_fragments.h"
 
 namespace octad::cuda {
 
@@ -37,6 +38,13 @@ struct Kind {
   int block_cols;
   int weight_block_rows;
   Summing summing;
+  /// Of a weight-only layer.
+  DType scale_dtype = DType::kFloat32;
+  bool has_zeros = false;
+
+  [[nodiscard]] GroupedWeights grouped(int n, int k) const {
+    return {nullptr, n, k, coding_of(summing), block_cols, scale_dtype, has_zeros};
+  }
 };
 
 constexpr std::array kKinds = std::to_array<Kind>({
@@ -46,13 +54,18 @@ constexpr std::array kKinds = std::to_array<Kind>({
     {"fp8-64x64", false, DType::kE4M3, 64, 64, Summing::kE4M3Finely},
     {"int8-rows", false, DType::kInt8, kWholeExtent, 1, Summing::kInt8Throughout},
     {"int8-blocks", false, DType::kInt8, kBlockSize, kBlockSize, Summing::kInt8},
+    {"int4", true, DType::kInt8, kBlockSize, 1, Summing::kDecodingUInt4, DType::kFloat32, true},
+    {"int4-32", true, DType::kInt8, 32, 1, Summing::kDecodingUInt4Finely, DType::kFloat16, true},
+    {"int8-weights", true, DType::kInt8, kWholeExtent, 1, Summing::kDecodingUInt8},
+    {"mxfp8", true, DType::kE4M3, 32, 1, Summing::kDecodingE4M3, DType::kUInt8},
+    {"nvfp4", true, DType::kInt8, 16, 1, Summing::kDecodingE2M1, DType::kE4M3},
 });
 
 /// Of a problem that was read.
 inline const Kind& kind_of(const Problem& problem) {
   return *std::ranges::find_if(kKinds, [&](const Kind& kind) {
     return kind.is_layer == problem.has_packed_weights && kind.summing == problem.summing &&
-           (kind.block_cols == kWholeExtent) == problem.has_final_scales;
+           (is_decoding(kind.summing) || (kind.block_cols == kWholeExtent) == problem.has_final_scales);
   });
 }
 
@@ -68,9 +81,15 @@ inline std::istream& operator>>(std::istream& in, Problem& problem) {
     in.setstate(std::ios::failbit);
     return in;
   }
+  problem = {problem.m, problem.n, problem.k};
   problem.has_packed_weights = kind->is_layer;
   problem.has_tma_output = problem.n % 8 == 0;
   problem.summing = kind->summing;
+  if (is_decoding(kind->summing)) {
+    problem.row_bytes =
+        gpu_fragments::Layout(kind->grouped(problem.n, problem.k)).unit_bytes / gpu_fragments::kUnitRows;
+    return in;
+  }
   problem.has_final_scales = kind->block_cols == kWholeExtent;
   const Input codes = problem.m > 1 && problem.k > kind->block_cols ? Input::kCodesWithScatteredScales : Input::kCodes;
   problem.input = kind->is_layer ? Input::kFusableFloats : codes;

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <iostream>
 #include <stdexcept>
 #include <string>
@@ -71,48 +72,34 @@ class Arena {
 
 class Bench {
  public:
-  Bench(Arena& arena, cudaStream_t stream, const sm90::Problem& problem) : stream_(stream), queue_{stream, true} {
-    const sm90::Kind& kind = kind_of(problem);
-    const bool is_layer = kind.is_layer;
-    const int m = problem.m;
-    const int n = problem.n;
-    const int k = problem.k;
-    const Matrix x = random(arena, m, k);
-    const ScaledMatrix a = quantized(arena, x, kind, 1);
-    const ScaledMatrix w = quantized(arena, random(arena, n, k), kind, kind.weight_block_rows);
-    expected_ = arena.matrix(DType::kBFloat16, m, n);
-    sm80::launch_general({a, w, {}, expected_}, queue_);
-
-    const Matrix out = arena.matrix(DType::kBFloat16, m, n);
-    const int64_t calls = std::max<int64_t>(m < 2048 ? 32 : 8, ceil_div(int64_t{200'000'000}, int64_t{n} * k));
-    for (int64_t call = 0; call < calls; ++call) {
-      ScaledMatrix copy = w;
-      copy.values.data = arena.take(gpu_tiles::code_bytes(n, k));
-      copy.scales = arena.matrix(DType::kFloat32, w.scales.rows, w.scales.cols);
-      copy.packing = is_layer ? Packing::kGpuTiles : Packing::kStrided;
-      launch_copy_codes(w, copy, queue_);
-      launch_copy_scales(w.scales, copy.scales, queue_);
-      calls_.push_back({is_layer ? ScaledMatrix{x, {}} : a, copy, {}, out, is_layer});
+  Bench(Arena& arena, cudaStream_t stream, const sm90::Problem& problem)
+      : stream_(stream),
+        queue_{stream, true},
+        problem_(problem),
+        out_(arena.matrix(DType::kBFloat16, problem.m, problem.n)),
+        expected_(arena.matrix(DType::kBFloat16, problem.m, problem.n)),
+        wrong_(static_cast<int*>(arena.take(sizeof(int)))) {
+    if (is_decoding(problem.summing)) {
+      add_weight_only_calls(arena);
+    } else {
+      add_8_bit_calls(arena);
     }
     launch_fence(queue_);
-    context_ = {stream, arena.take(staging_bytes(calls_[0]))};
-    wrong_ = static_cast<int*>(arena.take(sizeof(int)));
   }
 
-  [[nodiscard]] sm90::Problem problem() const { return sm90::problem_of(calls_[0], false); }
+  [[nodiscard]] const sm90::Problem& problem() const { return problem_; }
 
   // One replay is enough for a plan that takes longer than `hopeless_us`.
   double time_us(const sm90::Plan& plan, double hopeless_us) const {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t runnable = nullptr;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "capture");
-    for (const Product& call : calls_) sm90::run(call, plan, context_);
+    for (const auto& call : calls_) call(plan);
     check(cudaStreamEndCapture(stream_, &graph), "capture");
     check(cudaGraphInstantiate(&runnable, graph, 0), "instantiate");
     check(cudaGraphUpload(runnable, stream_), "upload");
 
-    const Matrix& out = calls_[0].out;
-    check(cudaMemsetAsync(out.data, 0xff, out.rows * out.cols * 2, stream_), "fill");
+    check(cudaMemsetAsync(out_.data, 0xff, out_.rows * out_.cols * 2, stream_), "fill");
     std::vector<double> times{replay_us(runnable)};
     check_result(plan);
     while (times.size() < 3 && times[0] < hopeless_us) times.push_back(replay_us(runnable));
@@ -124,6 +111,62 @@ class Bench {
 
  private:
   static unsigned blocks_for(int64_t threads) { return static_cast<unsigned>(ceil_div(threads, 256)); }
+
+  [[nodiscard]] size_t calls_for(int64_t weight_bytes) const {
+    return std::max<int64_t>(problem_.m < 2048 ? 32 : 8, ceil_div(int64_t{200'000'000}, weight_bytes));
+  }
+
+  void add_8_bit_calls(Arena& arena) {
+    const sm90::Kind& kind = kind_of(problem_);
+    const Matrix x = random(arena, problem_.m, problem_.k);
+    const ScaledMatrix a = quantized(arena, x, kind, 1);
+    const ScaledMatrix w = quantized(arena, random(arena, problem_.n, problem_.k), kind, kind.weight_block_rows);
+    sm80::launch_general({a, w, {}, expected_}, queue_);
+
+    Product call{kind.is_layer ? ScaledMatrix{x, {}} : a, w, {}, out_, kind.is_layer};
+    call.w.packing = kind.is_layer ? Packing::kGpuTiles : Packing::kStrided;
+    const Context context{stream_, arena.take(staging_bytes(call))};
+    const int64_t bytes = gpu_tiles::code_bytes(problem_.n, problem_.k);
+    while (calls_.size() < calls_for(bytes)) {
+      call.w.values.data = arena.take(bytes);
+      call.w.scales = arena.matrix(DType::kFloat32, w.scales.rows, w.scales.cols);
+      launch_copy_codes(w, call.w, queue_);
+      launch_copy_scales(w.scales, call.w.scales, queue_);
+      calls_.emplace_back([=](const sm90::Plan& plan) { sm90::run(call, plan, context); });
+    }
+  }
+
+  // Narrow codes are the low bits of 8-bit ones. One scale brings the weights to about 1.
+  void add_weight_only_calls(Arena& arena) {
+    sm90::Kind kind = kind_of(problem_);
+    WeightOnlyProduct call{random(arena, problem_.m, problem_.k),
+                           kind.grouped(problem_.n, problem_.k),
+                           {.source_cols = problem_.k, .block_cols = kind.block_cols, .stretch = kind.block_cols},
+                           {},
+                           out_};
+    kind.block_cols = kWholeExtent;
+    QuantizedStack plain = quantized(arena, random(arena, problem_.n, problem_.k), kind, 1).stack();
+    const struct {
+      float scale;
+      uint8_t zero;
+    } constants{bits_of(call.w.coding) == 4 ? 0x1p-2f : 0x1p-6f, 8};
+    auto* uploaded = static_cast<char*>(arena.take(sizeof constants));
+    check(cudaMemcpy(uploaded, &constants, sizeof constants, cudaMemcpyHostToDevice), "upload");
+    plain.scales = {.data = uploaded, .col_stride = 0};
+    plain.zeros = {{.data = uploaded + sizeof(float), .dtype = DType::kUInt8, .col_stride = 0}};
+
+    const int64_t bytes = gpu_fragments::Layout(call.w).bytes();
+    const void* first = call.w.data = arena.take(bytes);
+    pack(0, {plain, call.w, call.order}, {stream_});
+    WeightOnlyProduct check_call = call;
+    check_call.out = expected_;
+    sm90::run(check_call, choose_plan(problem_, properties(0)), {stream_});  // TODO: sm80
+    while (calls_.size() < calls_for(bytes)) {
+      call.w.data = arena.take(bytes);
+      check(cudaMemcpyAsync(call.w.data, first, bytes, cudaMemcpyDeviceToDevice, stream_), "copy");
+      calls_.emplace_back([call, stream = stream_](const sm90::Plan& plan) { sm90::run(call, plan, {stream}); });
+    }
+  }
 
   Matrix random(Arena& arena, int rows, int cols) const {
     const Matrix values = arena.matrix(DType::kBFloat16, rows, cols);
@@ -163,17 +206,17 @@ class Bench {
     const int64_t count = expected_.rows * expected_.cols;
     int wrong = 0;
     cudaMemsetAsync(wrong_, 0, sizeof wrong, stream_);
-    count_wrong<<<blocks_for(count), 256, 0, stream_>>>(calls_[0].out.at<__nv_bfloat16>(0, 0),
-                                                        expected_.at<__nv_bfloat16>(0, 0), count,
-                                                        sqrtf(static_cast<float>(calls_[0].k())), wrong_);
+    count_wrong<<<blocks_for(count), 256, 0, stream_>>>(out_.at<__nv_bfloat16>(0, 0), expected_.at<__nv_bfloat16>(0, 0),
+                                                        count, sqrtf(static_cast<float>(problem_.k)), wrong_);
     check(cudaMemcpy(&wrong, wrong_, sizeof wrong, cudaMemcpyDeviceToHost), "check a result");
     if (wrong != 0) throw std::runtime_error(std::to_string(wrong) + " wrong values from " + label(plan));
   }
 
   cudaStream_t stream_;
   Queue queue_;
-  Context context_;
-  std::vector<Product> calls_;
+  sm90::Problem problem_;
+  std::vector<std::function<void(const sm90::Plan&)>> calls_;
+  Matrix out_;
   Matrix expected_;
   int* wrong_;
 };

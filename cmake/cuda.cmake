@@ -26,12 +26,14 @@ set(OCTAD_NVCC_OPTIONS -std=c++20 -Xcompiler=-Wall,-Wextra,-fvisibility=hidden)
 
 add_library(octad_any_gpu OBJECT
   src/cuda/quantize/copy.cu
+  src/cuda/quantize/repack.cu
   src/cuda/quantize/dequantize.cu
   src/cuda/quantize/quantize.cu
   src/cuda/sm80/general.cu)
 
 # wgmma exists only in sm_90a, which older CMake cannot name.
-add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu)
+add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu
+  src/cuda/sm90/weight_only/bfloat16.cu src/cuda/sm90/weight_only/float16.cu)
 set_target_properties(octad_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(octad_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 
@@ -47,9 +49,13 @@ target_sources(octad PRIVATE
   src/cuda/quantize/backend.cpp
   src/cuda/runtime.cpp
   src/cuda/sm80/matmul.cpp
+  src/cuda/sm90/launch.cpp
   src/cuda/sm90/matmul.cpp
+  src/cuda/sm90/weight_only/matmul.cpp
   src/cuda/staging.cpp
-  src/cuda/tensor_map.cpp)
+  src/cuda/sm80/weight_only.cpp
+  src/cuda/tensor_map.cpp
+  src/cuda/weight_only.cpp)
 target_link_libraries(octad PRIVATE CUDA::cudart_static)
 
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)

@@ -1,6 +1,5 @@
 #include "cuda/backend.h"
 
-#include <array>
 #include <optional>
 
 #include "cuda/device.h"
@@ -11,23 +10,6 @@
 
 namespace octad::cuda {
 namespace {
-
-// Ranking a few hundred plans takes longer than a launch, so each thread remembers its latest choices.
-const sm90::Plan& remembered_plan(int device, const sm90::Problem& problem) {
-  struct Choice {
-    int device = -1;
-    sm90::Problem problem;
-    sm90::Plan plan;
-  };
-  thread_local std::array<Choice, 64> choices;
-  thread_local size_t oldest = 0;
-  for (const Choice& choice : choices) {
-    if (choice.problem == problem && choice.device == device) return choice.plan;
-  }
-  Choice& replaced = choices.at(oldest++ % choices.size());
-  replaced = {device, problem, sm90::choose_plan(problem, properties(device))};
-  return replaced.plan;
-}
 
 // How a product runs: by a Hopper plan, or else through mma.sync.
 struct Route {
@@ -40,7 +22,7 @@ Route route_of(int device, const Product& product, const Context& context) {
   const bool is_sm90 = uses_sm90(properties(device));
   const std::string_view obstacle = is_sm90 ? sm90::obstacle(product) : "the kernel family is sm80";
   if (obstacle.empty()) {
-    const sm90::Plan& plan = remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
+    const sm90::Plan& plan = sm90::remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
     return {plan, plan.stages_input, {}};
   }
   const DType codes = product.w.values.dtype;
@@ -93,9 +75,7 @@ std::string explain_matmul(int device, const Product& product, const Context& co
     return sm80::explain(for_sm80(route, product, nullptr), properties(device), context.batch_invariant) + input +
            "; mma.sync, because " + std::string(route.why_sm80);
   }
-  return std::string(route.plan->tile().family == sm90::Family::kDecode ? "sm90 decode: " : "sm90 tiled: ") +
-         sm90::describe(*route.plan) + input + "; the least estimated time of the " +
-         (context.batch_invariant ? "batch-invariant" : "legal") + " plans";
+  return sm90::explain(sm90::problem_of(product, context.batch_invariant), *route.plan, input);
 }
 
 }  // namespace octad::cuda

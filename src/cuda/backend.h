@@ -5,6 +5,7 @@
 #include <string>
 
 #include "formats/operands.h"
+#include "formats/weight_only.h"
 #include "octad/context.h"
 
 namespace octad::cuda {
@@ -26,5 +27,12 @@ void unpack_codes(int device, const ScaledMatrix& packed, const Matrix& codes, c
 size_t matmul_workspace_bytes(int device, const Product& product, const Context& context);
 void matmul(int device, const Product& product, const Context& context);
 std::string explain_matmul(int device, const Product& product, const Context& context);
+
+/// Weight-only layers. Packing ends with the same fence.
+void pack(int device, const Repacking& repacking, const Context& context);
+void unpack(int device, const Repacking& repacking, const Context& context);
+size_t matmul_workspace_bytes(int device, const WeightOnlyProduct& product, const Context& context);
+void matmul(int device, const WeightOnlyProduct& product, const Context& context);
+std::string explain_matmul(int device, const WeightOnlyProduct& product, const Context& context);
 
 }  // namespace octad::cuda

@@ -24,5 +24,10 @@ void unpack_codes(int, const ScaledMatrix&, const Matrix&, const Context&) { ref
 size_t matmul_workspace_bytes(int, const Product&, const Context&) { refuse(); }
 void matmul(int, const Product&, const Context&) { refuse(); }
 std::string explain_matmul(int, const Product&, const Context&) { refuse(); }
+void pack(int, const Repacking&, const Context&) { refuse(); }
+void unpack(int, const Repacking&, const Context&) { refuse(); }
+size_t matmul_workspace_bytes(int, const WeightOnlyProduct&, const Context&) { refuse(); }
+void matmul(int, const WeightOnlyProduct&, const Context&) { refuse(); }
+std::string explain_matmul(int, const WeightOnlyProduct&, const Context&) { refuse(); }
 
 }  // namespace octad::cuda

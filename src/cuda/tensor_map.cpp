@@ -29,9 +29,9 @@ CUtensorMap make_tensor_map(const Matrix& matrix, int box_rows, int box_cols) {
 }
 
 void make_code_maps(CodeMaps& maps, const Matrix& codes, int box_rows) {
-  if (codes.rows >= box_rows) maps.whole = make_tensor_map(codes, box_rows, kBlockSize);
-  if (codes.rows % box_rows != 0)
-    maps.last = make_tensor_map(codes, static_cast<int>(codes.rows % box_rows), kBlockSize);
+  const int box_cols = kBlockSize / codes.element_bytes();
+  if (codes.rows >= box_rows) maps.whole = make_tensor_map(codes, box_rows, box_cols);
+  if (codes.rows % box_rows != 0) maps.last = make_tensor_map(codes, static_cast<int>(codes.rows % box_rows), box_cols);
 }
 
 }  // namespace octad::cuda

@@ -11,7 +11,7 @@ namespace octad::cuda {
 /// Reads beyond the matrix give zeros, and writes there are dropped. The matrix has aligned rows (alignment.h).
 CUtensorMap make_tensor_map(const Matrix& matrix, int box_rows, int box_cols);
 
-/// Loads a matrix of codes in boxes of `box_rows` by 128. TMA takes twice as long to make up a row beyond the matrix as
+/// Loads a matrix in boxes of `box_rows` by 128 bytes. TMA takes twice as long to make up a row beyond the matrix as
 /// to fetch one, so the last rows have a lower box of their own.
 struct CodeMaps {
   CUtensorMap whole;

@@ -31,10 +31,15 @@ OCTAD_INLINE int panel_rows(int padded_rows, int row) {
   return left < kPanelRows ? left : kPanelRows;
 }
 
-/// Where `row` starts in the tile of its block `k_block`, of `k_blocks`.
-OCTAD_INLINE int64_t row_offset(int padded_rows, int k_blocks, int row, int k_block) {
+/// How many rows of tiles lie before `row` of the tile of its block `k_block`, of `k_blocks`.
+OCTAD_INLINE int64_t rows_before(int padded_rows, int k_blocks, int row, int k_block) {
   const int panel = row & -kPanelRows;
-  return (int64_t{panel} * k_blocks + int64_t{k_block} * panel_rows(padded_rows, row) + (row - panel)) * kBlockSize;
+  return int64_t{panel} * k_blocks + int64_t{k_block} * panel_rows(padded_rows, row) + (row - panel);
+}
+
+/// Where that row starts.
+OCTAD_INLINE int64_t row_offset(int padded_rows, int k_blocks, int row, int k_block) {
+  return rows_before(padded_rows, k_blocks, row, k_block) * kBlockSize;
 }
 
 OCTAD_INLINE int64_t offset(int64_t rows, int64_t cols, int64_t row, int64_t col) {

@@ -5,6 +5,7 @@
 
 #include "formats/block_scale.h"
 #include "formats/scale_grid.h"
+#include "octad/format.h"
 
 namespace octad {
 
@@ -15,6 +16,25 @@ struct QuantizedStack {
   /// At least 1; `kWholeExtent` spans the dimension.
   int block_rows = 1;
   int block_cols = kBlockSize;
+
+  // The rest is for weights only; a null pointer means none.
+
+  /// What `kInt8` or `kUInt8` codes are, one to a byte. Other codes say it by their type.
+  Element element = Element::kInt8;
+  /// uint8, one for each scale.
+  Stack zeros{};
+  /// float32 `[rows, 1]`, often by a stride of 0: a second factor of each value.
+  Stack global_scales{};
+  /// Each column's block of scales, in place of its position's.
+  Integers group_index{};
+  /// Where the matrix starts inside its first block.
+  int origin_row = 0;
+  int origin_col = 0;
+
+  [[nodiscard]] OCTAD_INLINE int64_t block_row(int64_t row) const { return (row + origin_row) / block_rows; }
+  [[nodiscard]] OCTAD_INLINE int64_t block_col(int64_t col) const {
+    return group_index.data != nullptr ? group_index.clamped(col, scales.cols - 1) : (col + origin_col) / block_cols;
+  }
 
   [[nodiscard]] OCTAD_INLINE bool shares_scales() const { return codes.batches != 1 && scales.batch_stride == 0; }
 };

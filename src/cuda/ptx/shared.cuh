@@ -64,10 +64,18 @@ __device__ __forceinline__ void send(uint32_t address, float4 v, uint32_t barrie
 }
 
 /// Stores four 8x8 matrices of 16-bit elements. Lane l names row l mod 8 of matrix l / 8.
+template <bool kTransposes = false>
 __device__ __forceinline__ void store_matrices(uint32_t address, uint4 v) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
-               "r"(v.z), "r"(v.w)
-               : "memory");
+#define OCTAD_STORE(option)                                                                                           \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" option ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), \
+               "r"(v.y), "r"(v.z), "r"(v.w)                                                                           \
+               : "memory")
+  if constexpr (kTransposes) {
+    OCTAD_STORE(".trans");
+  } else {
+    OCTAD_STORE("");
+  }
+#undef OCTAD_STORE
 }
 
 /// Orders this thread's ordinary stores before later reads by wgmma or TMA.

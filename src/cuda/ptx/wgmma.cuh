@@ -1,11 +1,14 @@
 // Warpgroup matrix products of 8-bit tiles in shared memory, and the register budget of a warpgroup. The type of
-// the sums says what the codes are: float for E4M3, int for int8.
+// the sums says what the codes are: float for E4M3, int for int8. 16-bit products take their tall operand from
+// registers.
 //
 // A product is 64 rows by N columns. Warp w holds rows 16w to 16w + 15, as N / 8 quads of registers: in quad q,
 // lane l has columns 8q + 2(l mod 4) and the next, first of row l / 4 and then of row l / 4 + 8.
 #pragma once
 
 #include <cstdint>
+
+#include "octad/tensor_view.h"
 
 namespace octad::cuda::ptx {
 
@@ -52,6 +55,25 @@ namespace octad::cuda::ptx {
 #define OCTAD_DEFINE_WGMMA(N)                                         \
   OCTAD_DEFINE_WGMMA_OF(N, float, "+f", "f32.e4m3.e4m3", ", 1, 1")    \
   OCTAD_DEFINE_WGMMA_OF(N, int, "+r", "s32.s8.s8", "")
+
+/// `d += a @ b.T` over 16 terms. `a_numbers` follow those of `d`.
+#define OCTAD_WGMMA_16_BIT(N, type, a_numbers)                                                             \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"                                                   \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                             \
+               " {" OCTAD_REGISTERS_##N "}, {" a_numbers "}, %1, p, 1, 1, 0; }"                            \
+               : "+r"(unused), "+l"(b), "+r"(accumulate), OCTAD_OPERANDS_##N("+f")                         \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w))
+#define OCTAD_DEFINE_WGMMA_16_BIT(N, a_numbers)                                                            \
+  template <DType kType>                                                                                   \
+  __device__ __forceinline__ void wgmma(float (&d)[(N) / 2], const uint4& a, uint64_t b) {                 \
+    int unused = 0;                                                                                        \
+    int accumulate = 1;                                                                                    \
+    if constexpr (kType == DType::kFloat16) {                                                              \
+      OCTAD_WGMMA_16_BIT(N, "f16", a_numbers);                                                             \
+    } else {                                                                                               \
+      OCTAD_WGMMA_16_BIT(N, "bf16", a_numbers);                                                            \
+    }                                                                                                      \
+  }
 // clang-format on
 
 OCTAD_DEFINE_WGMMA(8)
@@ -68,22 +90,42 @@ OCTAD_DEFINE_WGMMA(160)
 OCTAD_DEFINE_WGMMA(176)
 OCTAD_DEFINE_WGMMA(192)
 
+OCTAD_DEFINE_WGMMA_16_BIT(8, "%7, %8, %9, %10")
+OCTAD_DEFINE_WGMMA_16_BIT(16, "%11, %12, %13, %14")
+OCTAD_DEFINE_WGMMA_16_BIT(32, "%19, %20, %21, %22")
+OCTAD_DEFINE_WGMMA_16_BIT(64, "%35, %36, %37, %38")
+OCTAD_DEFINE_WGMMA_16_BIT(128, "%67, %68, %69, %70")
+
 /// Describes a tile with 128-byte rows in the 128-byte swizzle, at a multiple of 1024 bytes. `address / 16` must
 /// fit in 14 bits: in a cluster, the bits above a shared address's 18 hold the block's rank.
 __device__ __forceinline__ uint32_t tile_handle(uint32_t address) { return (address & 0x3ffff) >> 4; }
 constexpr int kHandlesPerRow = 128 / 16;
 
+__device__ __forceinline__ uint64_t descriptor(uint32_t handle) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
+  return kSwizzle128 | kEightRowsApart | handle;
+}
+
 /// Starts `d = a @ b.T`, or with `kAdds` `d += a @ b.T`, over `kTerms` of two tiles. A handle counts 16 terms.
 template <int kTerms = 128, bool kAdds = false, class Sum, int kRegisters>
 __device__ __forceinline__ void start_product(Sum (&d)[kRegisters], uint32_t a_handle, uint32_t b_handle) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (uint32_t step = 0; step < kTerms / 32; ++step) {
-    wgmma(d, kSwizzle128 | kEightRowsApart | (a_handle + 2 * step),
-          kSwizzle128 | kEightRowsApart | (b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
+    wgmma(d, descriptor(a_handle + 2 * step), descriptor(b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
   }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Starts `d += a @ b.T` over the 64 terms of a 16-bit tile. `a` must keep its values until the product has finished.
+template <DType kType, int kRegisters>
+__device__ __forceinline__ void add_product(float (&d)[kRegisters], uint4 (&a)[4], uint32_t b_handle) {
+#pragma unroll
+  for (uint4& step : a) asm volatile("" : "+r"(step.x), "+r"(step.y), "+r"(step.z), "+r"(step.w));
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (uint32_t step = 0; step < 4; ++step) wgmma<kType>(d, a[step], descriptor(b_handle + 2 * step));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -7,6 +7,7 @@
 #include "cuda/device_properties.h"
 #include "cuda/runtime.h"
 #include "formats/operands.h"
+#include "formats/weight_only.h"
 #include "octad/context.h"
 
 namespace octad::cuda::sm80 {
@@ -18,5 +19,11 @@ void matmul(const Product& product, const DeviceProperties& device, const Contex
 
 /// Names the kernel and its plan, and says why.
 std::string explain(const Product& product, const DeviceProperties& device, bool batch_invariant);
+
+// The same for activations in the order of the packed columns, whose rows start at multiples of 16 bytes.
+size_t workspace_bytes(const WeightOnlyProduct& product, const DeviceProperties& device, bool batch_invariant);
+void matmul(const WeightOnlyProduct& product, const DeviceProperties& device, const Context& context,
+            const Queue& queue);
+std::string explain(const WeightOnlyProduct& product, const DeviceProperties& device, bool batch_invariant);
 
 }  // namespace octad::cuda::sm80

@@ -24,7 +24,10 @@ class Estimate {
         device_(device),
         costs_(costs),
         is_decode_(plan.tile().family == Family::kDecode),
-        own_(is_decode_ ? costs.decode : costs.tiled),
+        is_weight_only_(is_decoding(plan.summing)),
+        own_(is_decode_        ? costs.decode
+             : is_weight_only_ ? costs.weight_only
+                               : costs.tiled),
         is_fused_(!plan.stages_input && problem.input == Input::kFusableFloats),
         has_room_(plan.blocks_per_sm(device) > 1),
         resident_(device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks()),
@@ -49,10 +52,10 @@ class Estimate {
   // What one block asks of L2 in a step.
   [[nodiscard]] double token_bytes() const {
     const double tokens = std::min(plan_.tile().tokens, problem_.m);
-    return tokens * kBlockSize * (is_fused_ ? 2 : 1) / (plan_.sharing == Sharing::kTokens ? 2 : 1);
+    return tokens * kBlockSize * (is_fused_ || is_weight_only_ ? 2 : 1) / (plan_.sharing == Sharing::kTokens ? 2 : 1);
   }
   [[nodiscard]] double weight_bytes() const {
-    return plan_.rows * kBlockSize / (plan_.sharing == Sharing::kWeights ? 2.0 : 1.0);
+    return plan_.rows * plan_.row_bytes / (plan_.sharing == Sharing::kWeights ? 2.0 : 1.0);
   }
 
   [[nodiscard]] double arithmetic_step() const {
@@ -61,6 +64,12 @@ class Estimate {
       const double strips = plan_.rows <= kStripRows ? own_.step_of_lone_warpgroup_factor : 1;
       return (own_.step + tokens / double{kBlockSize} * own_.step_per_128x128) * strips +
              (is_fused_ ? (tokens + problem_.m) / 32.0 * own_.step_extra : 0);
+    }
+    if (is_weight_only_) {
+      const double rows = plan_.tile().rows / double{kBlockSize};
+      const double decoding =
+          own_.step_extra * (plan_.summing == Summing::kDecodingUInt4 ? 1 : costs_.other_decoding_factor);
+      return own_.step + rows * std::hypot(tokens / double{kBlockSize} * own_.step_per_128x128, decoding);
     }
     const TiledLayout layout{tokens, plan_.rows};
     const bool is_scattered = problem_.input == Input::kCodesWithScatteredScales && !plan_.stages_input;
@@ -131,7 +140,8 @@ class Estimate {
   }
 
   [[nodiscard]] double ending() const {
-    if (plan_.splits == 1 && problem_.has_tma_output) return tile_share_ * costs_.last_store_per_128x128;
+    if (plan_.stores_by_tma || (is_decode_ && plan_.splits == 1 && problem_.has_tma_output))
+      return tile_share_ * costs_.last_store_per_128x128;
     return own_.split_sum + plan_.splits * own_.split_sum_per_block + tile_share_ * own_.split_sum_per_128x128;
   }
 
@@ -149,7 +159,8 @@ class Estimate {
   [[nodiscard]] double memory() const {
     const double missing = std::max(own_.saturating_share - static_cast<double>(plan_.blocks) / device_.sm_count, 0.0);
     const double slowness = costs_.memory_time_factor + missing * own_.starved_memory_factor;
-    const double weights = static_cast<double>(problem_.n) * problem_.k * slowness / device_.memory_bytes_per_us;
+    const double weights = static_cast<double>(problem_.n) * problem_.k * plan_.row_bytes / kBlockSize * slowness /
+                           device_.memory_bytes_per_us;
     const double waiting = std::max(own_.idle + staging() - weights * (1 - unloaded_share()), 0.0);
     const double draining = ending() * own_.idle_share_of_ending;
     return weights + waiting + draining + (is_any_late() ? own_.idle_if_any_late : 0) +
@@ -162,6 +173,7 @@ class Estimate {
   const DeviceProperties& device_;
   const Costs& costs_;
   bool is_decode_;
+  bool is_weight_only_;
   const FamilyCosts& own_;
   bool is_fused_;
   // For a second block on each SM, of this call or of the next.

@@ -8,8 +8,8 @@ namespace octad::cuda::sm90 {
 /// What an SM takes for each kind of work in one family of kernels, in microseconds unless the name says otherwise.
 /// A step is 128 terms of one tile.
 struct FamilyCosts {
-  // A step's arithmetic. The extra is for quantizing 16 tokens in a decode kernel, or for gathering 128 scattered
-  // scales in a tiled one.
+  // A step's arithmetic. The extra is for quantizing 16 tokens in a decode kernel, for gathering 128 scattered
+  // scales in a tiled one, or for decoding 128 rows in a weight-only one.
   double step;
   double step_per_128x128;
   double step_of_lone_warpgroup_factor;
@@ -70,6 +70,12 @@ struct Costs {
                     0.0722, 0.0461, 2.02,
                     1.34, 1.62, 0.975, 0.709, 1.66, 0.101, 0.258,
                     0.0772, 0.0767, 0.8, 0.104, 0.783, 0.388};
+  FamilyCosts weight_only{0.05, 0.6, 1.0, 0.2, 1.8, 0.17,
+                          0.25, 1.2, 0.15,
+                          1.2, 0.5, 2.5,
+                          0.09, 0.02, 2.0,
+                          0.6, 0.1, 1.0, 0.2, 0.3, 1.5, 0.15,
+                          0.4, 0.2, 0.9, 0.2, 1.0, 0.2};
   // clang-format on
   double memory_time_factor = 0.929;
   double step_of_two_strips_factor = 1.1;
@@ -95,6 +101,8 @@ struct Costs {
   double step_of_int8_throughout_factor = 0.88;
   double step_of_int8_factor = 1.39;
   double step_of_fine_factor = 2.53;
+  /// Decoding, over that of int4 in groups of 128.
+  double other_decoding_factor = 1.8;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.

@@ -14,6 +14,7 @@ struct FinalScales {
   uint32_t tokens;
   uint32_t rows;
 
+  FinalScales() = default;
   __device__ __forceinline__ FinalScales(uint32_t token_area, int first_token, uint32_t row_area, int first_row)
       : tokens(token_area - 4U * first_token), rows(row_area - 4U * first_row) {}
 

@@ -8,6 +8,7 @@
 #include "cuda/divisor.h"
 #include "cuda/sm90/plan.h"
 #include "cuda/tensor_map.h"
+#include "formats/gpu_fragments.h"
 #include "formats/operands.h"
 
 namespace octad::cuda::sm90 {
@@ -66,6 +67,7 @@ struct KernelParams {
   bool is_persistent;
   /// The output is 16-bit, and its rows start and end at multiples of 16 bytes.
   bool has_tma_output;
+  bool stores_by_tma;
   /// No other block reads the same weights later.
   bool reads_weights_once;
   /// The scales of each four tokens, the last four too, are one aligned run.
@@ -83,6 +85,10 @@ struct KernelParams {
   ScaleSource token_scales;
   ScaleSource weight_scales;
 
+  /// Of the weights of a weight-only kernel.
+  gpu_fragments::Layout fragments;
+  DType scale_dtype;
+
   ScaledMatrix a;
   Matrix bias;
   Matrix out;
@@ -92,7 +98,7 @@ struct KernelParams {
 
   /// Unless the weights are packed.
   CodeMaps weight_maps{};
-  /// For tiled kernels only; the second only if K is not split.
+  /// Not for decode kernels; the second only if TMA stores.
   CodeMaps token_maps{};
   CUtensorMap output_map{};
 };
@@ -103,6 +109,8 @@ using Kernel = void (*)(KernelParams);
 Kernel decode_kernel(int instance, Summing summing, DType activations);
 template <Summing kSumming>
 Kernel tiled_kernel(int instance);
+template <DType kType>
+Kernel weight_only_kernel(int instance, Summing summing);
 
 /// `Instances::get<instance>()`, for an instance that is known only at run time.
 template <class Instances, size_t kInstance = 0>

@@ -72,7 +72,7 @@ __device__ __forceinline__ void prefetch_side_operands(const KernelParams& p, in
     ptx::prefetch_line(p.weight_scales.at(row, range.first + min(block, range.count - 1)));
   }
   if (p.bias.rows != 0) {
-    const int col = min(first_row + min(lane_index() * 8, rows - 1), p.weight_scales.last_row);
+    const int col = min(first_row + min(lane_index() * 8, rows - 1), static_cast<int>(p.bias.cols) - 1);
     ptx::prefetch_line(static_cast<const char*>(p.bias.data) + col * p.bias.col_stride * p.bias.element_bytes());
   }
 }

@@ -22,10 +22,43 @@ TiledLayout tiled_layout(const Plan& plan) {
           plan.stages,        plan.is_persistent, plan.has_final_scales};
 }
 
+WeightOnlyLayout weight_only_layout(const Plan& plan) {
+  return {plan.tile().tokens, plan.rows,   groups_per_stage(plan.summing),
+          plan.row_bytes,     plan.stages, plan.is_persistent};
+}
+
+struct Resources {
+  int threads;
+  int registers;
+  int shared_bytes;
+  int stage_bytes;
+};
+
+Resources resources_of(const Plan& plan) {
+  if (plan.tile().family == Family::kDecode) {
+    const DecodeLayout layout{plan.rows, plan.stages, plan.has_final_scales};
+    return {DecodeLayout::kThreads, DecodeLayout::kRegisters, layout.bytes(), layout.stage_bytes()};
+  }
+  if (plan.tile().family == Family::kTiled) {
+    const TiledLayout layout = tiled_layout(plan);
+    return {layout.threads(), layout.launch_registers(), layout.bytes(), layout.stage_bytes()};
+  }
+  const WeightOnlyLayout layout = weight_only_layout(plan);
+  return {WeightOnlyLayout::kThreads, layout.launch_registers(), layout.bytes(), layout.stage_bytes()};
+}
+
 int blocks_by_registers(const Plan& plan) {
-  const bool is_decode = plan.tile().family == Family::kDecode;
-  return kRegistersPerSm / plan.threads() /
-         (is_decode ? DecodeLayout::kRegisters : tiled_layout(plan).launch_registers());
+  const Resources resources = resources_of(plan);
+  return kRegistersPerSm / resources.threads / resources.registers;
+}
+
+Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem) {
+  return {.instance = instance,
+          .rows = rows,
+          .stages_input = stages_input,
+          .summing = problem.summing,
+          .has_final_scales = problem.has_final_scales,
+          .row_bytes = problem.row_bytes};
 }
 
 // Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
@@ -64,23 +97,20 @@ void add_decode_plans(std::vector<Plan>& plans, int instance, const Problem& pro
   for (int rows = kFragmentRows; rows <= tile.rows; rows += kFragmentRows) {
     const int tiles = ceil_div(problem.n, rows);
     for (int splits = 1; splits <= most_splits(problem, tiles, device); ++splits) {
-      const Plan plan{.instance = instance,
-                      .rows = rows,
-                      .splits = splits,
-                      .blocks = tiles * splits,
-                      .stages_input = problem.input == Input::kStaged,
-                      .summing = problem.summing,
-                      .has_final_scales = problem.has_final_scales};
+      Plan plan = blank_plan(instance, rows, problem.input == Input::kStaged, problem);
+      plan.splits = splits;
+      plan.blocks = tiles * splits;
       add_ring_depths(plans, plan, ceil_div(k_blocks, splits), kMinStages, device);
     }
   }
 }
 
 // The sum over K takes any output, but needs the ring for it, so each block computes one tile.
-void add_summing_plans(std::vector<Plan>& plans, Plan plan, const Problem& problem, const DeviceProperties& device) {
+void add_summing_plans(std::vector<Plan>& plans, Plan plan, int fewest_splits, const Problem& problem,
+                       const DeviceProperties& device) {
   const int most = most_splits(problem, count_tiles(problem, plan), device);
-  const int least_stages = ceil_div(sum_buffer_bytes(plan.tile().tokens, plan.rows), tiled_layout(plan).stage_bytes());
-  for (plan.splits = problem.has_tma_output ? 2 : 1; plan.splits <= most; ++plan.splits) {
+  const int least_stages = ceil_div(sum_buffer_bytes(plan.tile().tokens, plan.rows), resources_of(plan).stage_bytes);
+  for (plan.splits = fewest_splits; plan.splits <= most; ++plan.splits) {
     plan.blocks = static_cast<int>(count_tiles(problem, plan));
     add_ring_depths(plans, plan, ceil_div(ceil_div(problem.k, kBlockSize), plan.splits), least_stages, device);
   }
@@ -105,6 +135,7 @@ void add_storing_plans(std::vector<Plan>& plans, Plan plan, const Problem& probl
   const int64_t tiles = count_tiles(problem, plan);
   const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
   const int unit_tokens = plan.tile().tokens * (plan.sharing == Sharing::kWeights ? 2 : 1);
+  plan.stores_by_tma = true;
   std::vector<Plan> found;
   if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
     Plan at_once = plan;
@@ -135,17 +166,13 @@ void add_storing_plans(std::vector<Plan>& plans, Plan plan, const Problem& probl
 void add_tiled_plans(std::vector<Plan>& plans, int instance, bool stages_input, const Problem& problem,
                      const DeviceProperties& device) {
   const Tile& tile = kTiles.at(instance);
-  Plan plan{.instance = instance,
-            .rows = tile.rows,
-            .stages_input = stages_input,
-            .summing = problem.summing,
-            .has_final_scales = problem.has_final_scales};
+  Plan plan = blank_plan(instance, tile.rows, stages_input, problem);
   const bool is_half_empty = tile.tokens > kStripRows && problem.m <= tile.tokens / 2;
   const bool can_roll = problem.input == Input::kFusableFloats && !problem.has_final_scales &&
                         problem.k % kBlockSize == 0 && problem.k >= 4 * kBlockSize;
   if (is_half_empty || (tile.rolls && !can_roll) || count_tiles(problem, plan) >= kMaxTiles) return;
 
-  if (!tile.rolls) add_summing_plans(plans, plan, problem, device);
+  if (!tile.rolls) add_summing_plans(plans, plan, problem.has_tma_output ? 2 : 1, problem, device);
   if (!problem.has_tma_output) return;
   for (const Sharing sharing : {Sharing::kNone, Sharing::kTokens, Sharing::kWeights}) {
     if (sharing == Sharing::kTokens && problem.n <= tile.rows) continue;
@@ -155,16 +182,28 @@ void add_tiled_plans(std::vector<Plan>& plans, int instance, bool stages_input, 
   }
 }
 
+void add_weight_only_plans(std::vector<Plan>& plans, int instance, const Problem& problem,
+                           const DeviceProperties& device) {
+  const Tile& tile = kTiles.at(instance);
+  const bool is_too_narrow = tile.tokens < kStripRows && problem.m > 2 * tile.tokens;
+  const bool is_too_wide = tile.tokens > 16 && problem.m <= tile.tokens / 4;
+  if (is_too_narrow || is_too_wide) return;
+  // Fewer rows save no arithmetic, but may share out the weights more evenly. Each strip keeps some.
+  const int fewest_rows = problem.m <= tile.tokens ? tile.rows - kStripRows + kFragmentRows : tile.rows;
+  for (int rows = fewest_rows; rows <= tile.rows; rows += kFragmentRows) {
+    const Plan plan = blank_plan(instance, rows, false, problem);
+    if (count_tiles(problem, plan) >= kMaxTiles) continue;
+    const bool can_store = problem.has_tma_output && rows == tile.rows && weight_only_layout(plan).can_store_by_tma();
+    add_summing_plans(plans, plan, can_store ? 2 : 1, problem, device);
+    if (can_store) add_storing_plans(plans, plan, problem, device);
+  }
+}
+
 }  // namespace
 
-int Plan::threads() const {
-  return tile().family == Family::kDecode ? DecodeLayout::kThreads : tiled_layout(*this).threads();
-}
+int Plan::threads() const { return resources_of(*this).threads; }
 
-int Plan::shared_bytes() const {
-  return tile().family == Family::kDecode ? DecodeLayout{rows, stages, has_final_scales}.bytes()
-                                          : tiled_layout(*this).bytes();
-}
+int Plan::shared_bytes() const { return resources_of(*this).shared_bytes; }
 
 int Plan::blocks_per_sm(const DeviceProperties& device) const {
   return std::min(blocks_by_registers(*this),
@@ -179,7 +218,11 @@ int64_t count_tiles(const Problem& problem, const Plan& plan) {
 std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device) {
   std::vector<Plan> plans;
   for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {
-    if (problem.summing > kTiles.at(instance).last_summing) continue;
+    if (!kTiles.at(instance).has(problem.summing)) continue;
+    if (is_decoding(problem.summing)) {
+      add_weight_only_plans(plans, instance, problem, device);
+      continue;
+    }
     if (kTiles.at(instance).family == Family::kDecode) {
       add_decode_plans(plans, instance, problem, device);
       continue;

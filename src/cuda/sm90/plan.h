@@ -12,7 +12,7 @@ namespace octad::cuda::sm90 {
 
 /// How the activations arrive.
 enum class Input : uint8_t {
-  /// Codes that the kernels read where they are.
+  /// Codes, or the floats of a weight-only product, that the kernels read where they are.
   kCodes,
   /// The same, but a block's scales for neighbouring tokens lie apart. A kernel ahead may bring them together.
   kCodesWithScatteredScales,
@@ -35,6 +35,8 @@ struct Problem {
   Summing summing = Summing::kE4M3;
   /// An operand has scales that do not change along K.
   bool has_final_scales = false;
+  /// What 128 terms of a weight row take.
+  int row_bytes = kBlockSize;
 
   bool operator==(const Problem&) const = default;
 };
@@ -60,6 +62,9 @@ struct Plan {
   /// The problem's.
   Summing summing = Summing::kE4M3;
   bool has_final_scales = false;
+  int row_bytes = kBlockSize;
+  /// Or else the sum over K stores the output.
+  bool stores_by_tma = false;
 
   /// Tokens in a band of the schedule (tiled/schedule.cuh).
   int band_tokens = 2048;

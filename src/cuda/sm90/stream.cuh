@@ -19,11 +19,12 @@ struct Slab {
   int rows;
   uint32_t address;
   int stage_bytes;
+  int row_bytes = kBlockSize;
 
   /// The half that this block loads for a pair.
   __device__ __forceinline__ Slab own_half() const {
     const int skipped = ptx::rank_in_cluster() * (rows / 2);
-    return {first_row + skipped, rows / 2, address + skipped * kBlockSize, stage_bytes};
+    return {first_row + skipped, rows / 2, address + skipped * row_bytes, stage_bytes, row_bytes};
   }
 
   __device__ __forceinline__ int rows_within(int matrix_rows) const {
@@ -46,7 +47,7 @@ __device__ __forceinline__ void fill_stages(const KernelParams& p, const Slab& s
       landed.advance();
     }
     ring.wait_until_empty();
-    ptx::arrive_expecting(ring.full(), expected_rows * kBlockSize);
+    ptx::arrive_expecting(ring.full(), expected_rows * slab.row_bytes);
     load(ptx::Destination{slab.address + ring.stage * slab.stage_bytes, ring.full()});
   }
 }
@@ -63,9 +64,10 @@ __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab&
 #pragma unroll
   for (int panel = 0, row = slab.first_row; panel < kPanels; ++panel) {
     const int next = (row | (gpu_tiles::kPanelRows - 1)) + 1;
-    sources[panel] = p.packed_weights + gpu_tiles::row_offset(p.padded_rows, p.k_blocks, row, range.first);
-    steps[panel] = gpu_tiles::panel_rows(p.padded_rows, row) * kBlockSize;
-    bytes[panel] = (min(next, end_row) - row) * kBlockSize;
+    sources[panel] =
+        p.packed_weights + gpu_tiles::rows_before(p.padded_rows, p.k_blocks, row, range.first) * slab.row_bytes;
+    steps[panel] = gpu_tiles::panel_rows(p.padded_rows, row) * slab.row_bytes;
+    bytes[panel] = (min(next, end_row) - row) * slab.row_bytes;
     row = next;
   }
   const uint64_t policy = ptx::cache_policy(p.reads_weights_once);
@@ -81,8 +83,8 @@ __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab&
 }
 
 /// Streams rows of any matrix that TMA addresses, once the kernel ahead has finished; the tokens of a tiled kernel too.
-/// Calls `before(col)` ahead of each stage, and once more.
-template <bool kToPair, bool kIsPaced, class Before>
+/// A stage is `kBoxes` boxes side by side. Calls `before(col)` ahead of each stage, and once more.
+template <bool kToPair, bool kIsPaced, int kBoxes = 1, class Before>
 __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMaps& maps, int matrix_rows,
                                              bool is_read_once, const Slab& whole, const KRange& range, Ring& ring,
                                              const Before& before) {
@@ -96,7 +98,10 @@ __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMa
   ptx::wait_for_previous_kernel();
   before(col);
   fill_stages<kIsPaced>(p, slab, whole.rows_within(matrix_rows), range.count, ring, [&](ptx::Destination to) {
-    if (has_rows) ptx::load_box<kToPair>(to, map, slab.first_row, col, policy);
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box, to.address += whole.rows * kBlockSize) {
+      if (has_rows) ptx::load_box<kToPair>(to, map, slab.first_row, col + box * kBlockSize / kBoxes, policy);
+    }
     col += kBlockSize;
     before(col);
   });

@@ -9,6 +9,7 @@
 #include "cuda/device_properties.h"
 #include "formats/block_scale.h"
 #include "formats/portable.h"
+#include "formats/weight_only.h"
 
 namespace octad::cuda::sm90 {
 
@@ -17,6 +18,8 @@ enum class Family : uint8_t {
   kDecode,
   /// Any number of tokens, as wgmma's 64-row operand.
   kTiled,
+  /// Any number of 16-bit tokens, as the narrow operand. Decodes the weights in registers.
+  kWeightOnly,
 };
 
 /// What a main loop multiplies, and when it moves the tensor cores' sums to float32.
@@ -30,9 +33,30 @@ enum class Summing : uint8_t {
   /// Every 32, 64 or 128 terms, under a scale for each token and each weight row.
   kE4M3Finely,
   kInt8Finely,
+  /// 16-bit floats, whose sums are float32 throughout. The first has at most one group of weights in 128 terms.
+  kDecodingUInt4,
+  kDecodingUInt4Finely,
+  kDecodingUInt8,
+  kDecodingE4M3,
+  kDecodingE2M1,
 };
 
-OCTAD_INLINE constexpr bool is_fine(Summing summing) { return summing >= Summing::kE4M3Finely; }
+OCTAD_INLINE constexpr bool is_fine(Summing summing) {
+  return summing == Summing::kE4M3Finely || summing == Summing::kInt8Finely;
+}
+OCTAD_INLINE constexpr bool is_decoding(Summing summing) { return summing >= Summing::kDecodingUInt4; }
+
+OCTAD_INLINE constexpr Coding coding_of(Summing decoding) {
+  return decoding == Summing::kDecodingUInt8  ? Coding::kUInt8
+         : decoding == Summing::kDecodingE4M3 ? Coding::kE4M3
+         : decoding == Summing::kDecodingE2M1 ? Coding::kE2M1
+                                              : Coding::kUInt4;
+}
+
+/// The most that it takes.
+OCTAD_INLINE constexpr int groups_per_stage(Summing decoding) {
+  return decoding == Summing::kDecodingUInt4 ? 1 : decoding == Summing::kDecodingE2M1 ? 8 : 4;
+}
 
 /// What the tensor cores add up in, and what the main loop does.
 template <Summing kSumming>
@@ -40,15 +64,19 @@ using PartialSum = std::conditional_t<kSumming == Summing::kE4M3 || kSumming == 
 template <Summing kSumming>
 using TotalSum = std::conditional_t<kSumming == Summing::kInt8Throughout, int, float>;
 
-/// What one block computes: `tokens` by `rows` of the weights. A decode kernel takes any multiple of 16 up to `rows`.
+/// What one block computes: `tokens` by `rows` of the weights. All but tiled kernels take fewer rows too, in 16s.
 struct Tile {
   Family family;
   int tokens;
   int rows;
-  /// It is compiled for each `Summing` up to this one.
+  /// It is compiled for each `Summing` of its family up to this one.
   Summing last_summing;
   /// Has a warpgroup that quantizes later activations while the others multiply earlier ones.
   bool rolls = false;
+
+  [[nodiscard]] constexpr bool has(Summing summing) const {
+    return is_decoding(summing) == (family == Family::kWeightOnly) && summing <= last_summing;
+  }
 };
 
 // clang-format off
@@ -68,6 +96,11 @@ constexpr std::array kTiles = [] {
 
       {kTiled, 128, 64, kE4M3, true}, {kTiled, 128, 128, kE4M3, true}, {kTiled, 128, 192, kE4M3, true},
       {kTiled, 256, 112, kE4M3, true}, {kTiled, 256, 128, kE4M3, true},
+
+      {kWeightOnly, 8, 128, kDecodingUInt4}, {kWeightOnly, 16, 128, kDecodingE2M1},
+      {kWeightOnly, 32, 128, kDecodingUInt4}, {kWeightOnly, 64, 128, kDecodingE2M1},
+      {kWeightOnly, 128, 128, kDecodingE2M1},
+      {kWeightOnly, 64, 256, kDecodingUInt4}, {kWeightOnly, 128, 256, kDecodingE2M1},
   });
 }();
 // clang-format on
@@ -198,6 +231,47 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int largest_power_of_two_factor(int limit) const {
     return (rows | limit) & -(rows | limit);
   }
+};
+
+/// Shared memory of a weight-only kernel: a ring of token tiles, the output on its way out, a ring of packed units, the
+/// barriers. A block with only one tile to compute stages its output in the finished rings instead.
+struct WeightOnlyLayout {
+  static constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
+  static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+  static constexpr int kProducerRegisters = 32;
+
+  int tokens;
+  int rows;
+  int groups_per_stage;
+  /// Of a stage: codes, scales and zero points.
+  int row_bytes = 0;
+  int stages = 0;
+  bool is_persistent = false;
+
+  [[nodiscard]] OCTAD_INLINE constexpr int strips_per_group() const { return ceil_div(rows, 2 * kStripRows); }
+  [[nodiscard]] OCTAD_INLINE constexpr bool can_store_by_tma() const { return tokens % 16 == 0; }
+
+  /// Two blocks share an SM where the sums leave room, so that the next layer's weights arrive while this one ends.
+  [[nodiscard]] OCTAD_INLINE constexpr int launch_registers() const {
+    return strips_per_group() * tokens <= (groups_per_stage == 1 ? 64 : 16) ? 80 : 168;
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int consumer_registers() const {
+    return (3 * launch_registers() - kProducerRegisters) / 2 / 8 * 8;
+  }
+
+  [[nodiscard]] OCTAD_INLINE constexpr int token_stage_bytes() const { return tokens * kBlockSize * 2; }
+  [[nodiscard]] OCTAD_INLINE constexpr int weight_stage_bytes() const { return rows * row_bytes; }
+  [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return token_stage_bytes() + weight_stage_bytes(); }
+  [[nodiscard]] OCTAD_INLINE constexpr int output_offset() const {
+    return is_persistent ? stages * token_stage_bytes() : 0;
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int weights_offset() const {
+    return stages * token_stage_bytes() + (is_persistent ? tokens * rows * 2 : 0);
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int barriers_offset() const {
+    return weights_offset() + stages * weight_stage_bytes();
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int bytes() const { return barriers_offset() + kBarrierBytes; }
 };
 
 }  // namespace octad::cuda::sm90

@@ -1,12 +1,9 @@
-// Forces every legal Hopper plan, not only the chosen one, and checks it against float64.
+// Forces every legal plan of Hopper's 8-bit kernels, and checks it against float64.
 #include <gtest/gtest.h>
 
-#include <vector>
-
-#include "cuda/device.h"
 #include "cuda/sm90/matmul.h"
 #include "cuda/staging.h"
-#include "support/gpu_product.h"
+#include "support/hopper.h"
 
 namespace octad::test {
 namespace {
@@ -15,48 +12,21 @@ namespace sm90 = cuda::sm90;
 
 struct Case {
   ProductCase product;
-  /// A smaller GPU makes small problems take several tiles a block.
   int sm_count = 0;
 };
 
-class EveryPlan : public testing::TestWithParam<Case> {
- protected:
-  void SetUp() override {
-    if (!has_gpu() || !cuda::uses_sm90(cuda::properties(0))) GTEST_SKIP() << "needs a Hopper GPU";
-  }
-
-  static std::vector<sm90::Plan> plans_for(const Product& product) {
-    cuda::DeviceProperties device = cuda::properties(0);
-    if (GetParam().sm_count != 0) {
-      device.sm_count = GetParam().sm_count;
-      for (int size = 1; size <= cuda::kMaxClusterBlocks; ++size)
-        device.resident_clusters.at(size) = device.sm_count / size;
-    }
-    return sm90::legal_plans(sm90::problem_of(product, false), device);
-  }
-};
+class EveryPlan : public HopperTest<Case> {};
 
 TEST_P(EveryPlan, IsRightAndWithoutASplitGivesTheSameBits) {
   const ProductCase& c = GetParam().product;
   const GpuProduct operands(c, c.formats.codes == DType::kInt8 ? 0x1p-14 : 0x1p-8);
   const Product& product = operands.product();
-  const Mirror& out = operands.out();
   ASSERT_EQ(sm90::obstacle(product), "");
   const auto workspace = allocate(cuda::staging_bytes(product));
-
-  std::vector<uint8_t> unsplit;
-  const std::vector<sm90::Plan> plans = plans_for(product);
-  ASSERT_FALSE(plans.empty());
-  for (const sm90::Plan& plan : plans) {
-    SCOPED_TRACE(sm90::describe(plan) + (plan.stages_input ? ", staged" : ""));
-    out.poison();
+  check_every_plan(operands, sm90::problem_of(product, false), [&](const sm90::Plan& plan) {
     poison(workspace.get(), cuda::staging_bytes(product));
     sm90::run(product, plan, {.workspace = workspace.get()});
-    ASSERT_TRUE(operands.is_solved());
-    if (plan.splits > 1 && plan.summing != sm90::Summing::kInt8Throughout) continue;
-    if (unsplit.empty()) unsplit = out.host.buffer.bytes();
-    ASSERT_TRUE(unsplit == out.host.buffer.bytes());
-  }
+  });
 }
 
 constexpr DType kCodes = DType::kE4M3;
@@ -113,14 +83,12 @@ const Case kSmallCases[] = {{{9, 8, 528, kBF16, true, kBF16}, 1},
                             {{9, 8, 528, kCodes, true, kBF16, {kInt8, kPerRow, kPerRow}}, 1},
                             {{130, 136, 256, kCodes, true, kBF16, {kCodes, {1, 64}, kPerRow}}, 2}};
 
-std::string case_name(const testing::TestParamInfo<Case>& info) { return name(info.param.product); }
-
-INSTANTIATE_TEST_SUITE_P(Decode, EveryPlan, testing::ValuesIn(kDecodeCases), case_name);
-INSTANTIATE_TEST_SUITE_P(Tiled, EveryPlan, testing::ValuesIn(kTiledCases), case_name);
-INSTANTIATE_TEST_SUITE_P(Persistent, EveryPlan, testing::ValuesIn(kPersistentCases), case_name);
-INSTANTIATE_TEST_SUITE_P(Rolling, EveryPlan, testing::ValuesIn(kRollingCases), case_name);
-INSTANTIATE_TEST_SUITE_P(Formats, EveryPlan, testing::ValuesIn(kFormatCases), case_name);
-INSTANTIATE_TEST_SUITE_P(Small, EveryPlan, testing::ValuesIn(kSmallCases), case_name);
+INSTANTIATE_TEST_SUITE_P(Decode, EveryPlan, testing::ValuesIn(kDecodeCases), case_name<Case>);
+INSTANTIATE_TEST_SUITE_P(Tiled, EveryPlan, testing::ValuesIn(kTiledCases), case_name<Case>);
+INSTANTIATE_TEST_SUITE_P(Persistent, EveryPlan, testing::ValuesIn(kPersistentCases), case_name<Case>);
+INSTANTIATE_TEST_SUITE_P(Rolling, EveryPlan, testing::ValuesIn(kRollingCases), case_name<Case>);
+INSTANTIATE_TEST_SUITE_P(Formats, EveryPlan, testing::ValuesIn(kFormatCases), case_name<Case>);
+INSTANTIATE_TEST_SUITE_P(Small, EveryPlan, testing::ValuesIn(kSmallCases), case_name<Case>);
 
 }  // namespace
 }  // namespace octad::test

@@ -2,5 +2,6 @@ target_sources(octad_tests PRIVATE cuda/divisor_test.cpp cuda/plan_test.cpp)
 
 if(TARGET octad_sm90)
   target_sources(octad_tests PRIVATE cuda/every_plan_test.cpp support/gpu_product.cpp)
+  target_sources(octad_tests PRIVATE cuda/weight_only_plan_test.cpp support/gpu_weight_only.cpp)
   target_link_libraries(octad_tests PRIVATE CUDA::cudart_static)
 endif()

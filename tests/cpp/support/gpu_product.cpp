@@ -57,7 +57,7 @@ std::string name(const ProductCase& c) {
          std::string(octad::name(c.formats.codes)) + "_" + name(c.formats.a) + "_" + name(c.formats.w);
 }
 
-GpuProduct::GpuProduct(const ProductCase& c, double sum_error) : out_(Tensor(c.output, c.m, c.n, c.layout)) {
+GpuProduct::GpuProduct(const ProductCase& c, double sum_error) : GpuResult(Tensor(c.output, c.m, c.n, c.layout)) {
   Random random;
   const Formats& formats = c.formats;
   const RandomCodes a(random, formats.codes, formats.a, c.m, c.k, c.layout);
@@ -69,27 +69,31 @@ GpuProduct::GpuProduct(const ProductCase& c, double sum_error) : out_(Tensor(c.o
   product_ = {{upload(input), has_floats ? Matrix{} : upload(a.scales), formats.a.rows, formats.a.cols},
               {upload(w.codes), upload(w.scales), formats.w.rows, formats.w.cols},
               c.has_bias ? upload(bias) : Matrix{},
-              out_,
+              out(),
               has_floats && c.quantizes,
               {{formats.codes}, formats.a.rows, formats.a.cols}};
   if (product_.quantize_a) reference::quantize(product_.activations.of(input, a.matrix()));
   if (c.packs && c.k > 0) {
     const ScaledMatrix plain = product_.w;
-    product_.w.values.data = memory_.emplace_back(allocate(gpu_tiles::code_bytes(c.n, c.k))).get();
+    product_.w.values.data = keep(gpu_tiles::code_bytes(c.n, c.k));
     product_.w.packing = Packing::kGpuTiles;
     cuda::launch_copy_codes(plain, product_.w, {});
     cuda::launch_fence({});
   }
 
-  const double unit = c.output == DType::kFloat32 ? 0x1p-24 : c.output == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
-  const std::vector<double> left = values_of(has_floats && !c.quantizes ? ScaledMatrix{input, {}} : a.matrix());
-  const std::vector<double> right = values_of(w.matrix());
-  for (int64_t row = 0; row < c.m; ++row) {
-    for (int64_t col = 0; col < c.n; ++col) {
-      double sum = c.has_bias ? bias.load(0, col) : 0;
+  expect(values_of(has_floats && !c.quantizes ? ScaledMatrix{input, {}} : a.matrix()), values_of(w.matrix()), c.k,
+         c.has_bias ? Matrix(bias) : Matrix{}, sum_error);
+}
+
+void GpuResult::expect(const std::vector<double>& left, const std::vector<double>& right, int64_t k, const Matrix& bias,
+                       double sum_error) {
+  const double unit = out_.dtype == DType::kFloat32 ? 0x1p-24 : out_.dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
+  for (int64_t row = 0; row < out_.rows; ++row) {
+    for (int64_t col = 0; col < out_.cols; ++col) {
+      double sum = bias.rows != 0 ? bias.load(0, col) : 0;
       double squares = sum * sum;
-      for (int64_t i = 0; i < c.k; ++i) {
-        const double term = left[row * c.k + i] * right[col * c.k + i];
+      for (int64_t i = 0; i < k; ++i) {
+        const double term = left[row * k + i] * right[col * k + i];
         sum += term;
         squares += term * term;
       }
@@ -98,13 +102,13 @@ GpuProduct::GpuProduct(const ProductCase& c, double sum_error) : out_(Tensor(c.o
   }
 }
 
-Matrix GpuProduct::upload(const Tensor& tensor) {
+Matrix GpuResult::upload(const Tensor& tensor) {
   const Mirror mirror(tensor);
   memory_.push_back(mirror.memory);
   return static_cast<const Matrix&>(mirror);
 }
 
-testing::AssertionResult GpuProduct::is_solved() const {
+testing::AssertionResult GpuResult::is_solved() const {
   cuda::check(cudaDeviceSynchronize(), "run the product");
   out_.download();
   const Tensor& out = out_.host;

@@ -46,26 +46,40 @@ struct ProductCase {
 /// For the names of parameterized tests.
 std::string name(const ProductCase& c);
 
-class GpuProduct {
+/// The output of a product, its float64 value, and the memory of the operands.
+class GpuResult {
  public:
-  /// Each output is to be within `u|y| + sum_error (|y| + r)` of the float64 value y, where u is the rounding unit of
-  /// its type and r the root of the sum of its squared terms.
-  GpuProduct(const ProductCase& c, double sum_error);
-
-  [[nodiscard]] const Product& product() const { return product_; }
   [[nodiscard]] const Mirror& out() const { return out_; }
 
   /// Waits for the GPU, downloads the output and checks it.
   [[nodiscard]] testing::AssertionResult is_solved() const;
 
- private:
+ protected:
+  explicit GpuResult(const Tensor& out) : out_(out) {}
+
+  void* keep(size_t bytes) { return memory_.emplace_back(allocate(bytes)).get(); }
   Matrix upload(const Tensor& tensor);
 
+  /// Each output is to be within `u|y| + sum_error (|y| + r)` of the float64 value y, where u is the rounding unit of
+  /// its type and r the root of the sum of its squared terms. The operands are row-major.
+  void expect(const std::vector<double>& left, const std::vector<double>& right, int64_t k, const Matrix& bias,
+              double sum_error);
+
+ private:
   std::vector<std::shared_ptr<void>> memory_;
   Mirror out_;
-  Product product_;
   // Each output's value and bound.
   std::vector<std::pair<double, double>> expected_;
+};
+
+class GpuProduct : public GpuResult {
+ public:
+  GpuProduct(const ProductCase& c, double sum_error);
+
+  [[nodiscard]] const Product& product() const { return product_; }
+
+ private:
+  Product product_;
 };
 
 }  // namespace octad::test

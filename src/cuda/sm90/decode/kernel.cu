@@ -26,25 +26,6 @@ struct Work {
   int first_row;
 };
 
-// A lane has two tokens of two rows. It trades with the lane of the neighbouring row, to store two rows of one token.
-template <int kQuads>
-__device__ __forceinline__ void store_transposed(const KernelParams& p, const FinalScales& scales, int first_token,
-                                                 int first_row, const float4 (&quads)[kQuads]) {
-  const bool is_odd_row = lane_index() / 4 % 2 != 0;
-  const auto trade = [&](float first, float second) {
-    const float other = __shfl_xor_sync(~0U, is_odd_row ? first : second, 4);
-    return is_odd_row ? float2{other, second} : float2{first, other};
-  };
-  float2 pairs[kQuads][2];
-#pragma unroll
-  for (int i = 0; i < kQuads; ++i) {
-    pairs[i][0] = trade(quads[i].x, quads[i].y);
-    pairs[i][1] = trade(quads[i].z, quads[i].w);
-  }
-  store_pairs(p, scales, first_token + lane_index() % 4 * 2 + (is_odd_row ? 1 : 0), first_row + lane_index() / 8 * 2,
-              pairs);
-}
-
 // Adds `kBlocks` blocks of 128 terms, from the chunk's block `first` on. A product this narrow is mostly latency, so
 // all of them are started before the first is awaited.
 //
@@ -167,7 +148,7 @@ struct Instances {
   template <size_t kInstance>
   static Kernel get() {
     constexpr Tile kTile = kTiles[kInstance];
-    if constexpr (kTile.family == Family::kDecode && kSumming <= kTile.last_summing) {
+    if constexpr (kTile.family == Family::kDecode && kTile.has(kSumming)) {
       static_assert(kTile.tokens <= DecodeLayout::kMostTokens);
       return decode_product<kTile.tokens, kSumming, kInput>;
     }

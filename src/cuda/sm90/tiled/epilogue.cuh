@@ -12,8 +12,6 @@
 
 namespace octad::cuda::sm90 {
 
-__device__ __forceinline__ bool stores_by_tma(const KernelParams& p) { return p.has_tma_output && p.splits == 1; }
-
 /// For a warpgroup's strips, the first at `token`.
 template <int kStrips, int kRegisters>
 __device__ __forceinline__ void apply_final_scales(float (&sums)[kStrips][kRegisters], const FinalScales& scales,

@@ -43,12 +43,12 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
     return FinalScales(area, origin.token, area + 4 * (kTokens + warp / 4 * kRows), origin.row);
   };
   const Multiplier<S> multiplier(p, shared, shared + layout.scales_offset(), ring);
-  if (warp == 0) prefetch_side_operands(p, Schedule<kTokens, kRows>(p).origin().row, kRows, range);
+  if (warp == 0) prefetch_side_operands(p, Schedule(p, kTokens, kRows).origin().row, kRows, range);
   // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  for (Schedule<kTokens, kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+  for (Schedule schedule(p, kTokens, kRows); schedule.has_tile(); schedule.advance()) {
     typename S::Sums sums = {};
     const TileOrigin origin = schedule.origin();
     const int token = origin.token + group_token;
@@ -56,7 +56,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
       final_scales(origin).template fetch<kWarpgroupThreads>(p, token, S::kStrips * kStripRows, origin.row, kRows);
     }
     multiplier.run(p, sums, range.count, ring);
-    if (S::kRolls || stores_by_tma(p)) {
+    if (S::kRolls || p.stores_by_tma) {
       float values[S::kStrips][kRows / 2];
 #pragma unroll
       for (int i = 0; i < S::kStrips * kRows / 2; ++i) {
@@ -94,7 +94,7 @@ __global__ void __maxnreg__(S::layout().launch_registers()) tiled_product(const 
   if (warp == 0) ring.init(full_arrivals(p), S::kConsumerWarps * (is_paired ? 32 + 1 : 32));
   if (warp == 1 && ptx::elect_one()) {
     if (p.token_scales.last_row >= S::kTokens - 1) ptx::prefetch_map(p.token_maps.whole);
-    if (stores_by_tma(p)) ptx::prefetch_map(p.output_map);
+    if (p.stores_by_tma) ptx::prefetch_map(p.output_map);
   }
   if (!S::kRolls && S::kSumming != Summing::kInt8Throughout && p.has_final_scales) {
 #pragma unroll 1
@@ -123,7 +123,7 @@ struct TiledInstances {
   template <size_t kInstance>
   static Kernel get() {
     constexpr Tile kTile = kTiles[kInstance];
-    if constexpr (kTile.family == Family::kTiled && kSumming <= kTile.last_summing) {
+    if constexpr (kTile.family == Family::kTiled && kTile.has(kSumming)) {
       return tiled_product<Shape<kTile.tokens, kTile.rows, kSumming, kTile.rolls>>;
     }
     return nullptr;

@@ -17,7 +17,7 @@ template <class S, bool kToPair>
 __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
   constexpr TiledLayout kLayout = S::layout();
   constexpr int kPanels = ceil_div(S::kRows + gpu_tiles::kPanelRows - kLayout.rows_per_scale(), gpu_tiles::kPanelRows);
-  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+  for (Schedule schedule(p, S::kTokens, S::kRows); schedule.has_tile(); schedule.advance()) {
     const Slab slab{schedule.origin().row, S::kRows, shared + S::kTokens * kBlockSize, kLayout.stage_bytes()};
     stream_weights<kPanels, kToPair, false>(p, slab, range, ring);
   }
@@ -32,7 +32,7 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
 template <class S, bool kToPair>
 __device__ __forceinline__ void load_tokens(const KernelParams& p, uint32_t shared, const KRange& range, Ring ring) {
   constexpr TiledLayout kLayout = S::layout();
-  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance()) {
+  for (Schedule schedule(p, S::kTokens, S::kRows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
     TokenGate<S::kTokens, S::kRolls> gate(p, origin.token);
     stream_boxes<kToPair, false>(p, p.token_maps, p.token_scales.last_row + 1, false,
@@ -55,7 +55,7 @@ __device__ __forceinline__ void gather_scales(const KernelParams& p, uint32_t sc
   const bool loads_tokens = (S::kRolls || p.token_scales.data != nullptr) && kWidth * lane < S::kTokens;
   if (turn == 1) ring.advance();
   int i = turn;
-  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance(), i -= range.count) {
+  for (Schedule schedule(p, S::kTokens, S::kRows); schedule.has_tile(); schedule.advance(), i -= range.count) {
     const TileOrigin origin = schedule.origin();
     const char* weight_scale = p.weight_scales.at(origin.row + lane * kLayout.rows_per_scale(), range.first + i);
     const char* token_scales = p.token_scales.at(0, range.first + i);
@@ -106,7 +106,7 @@ __device__ __forceinline__ void gather_fine_scales(const KernelParams& p, uint32
   if (turn == 1) ring.advance();
   ptx::wait_for_previous_kernel();
   int i = turn;
-  for (Schedule<S::kTokens, S::kRows> schedule(p); schedule.has_tile(); schedule.advance(), i -= range.count) {
+  for (Schedule schedule(p, S::kTokens, S::kRows); schedule.has_tile(); schedule.advance(), i -= range.count) {
     const TileOrigin origin = schedule.origin();
 #pragma unroll 1
     for (; i < range.count; i += 2, ring.advance(), ring.advance()) {

@@ -1,0 +1,172 @@
+// From packed codes (formats/gpu_fragments.h) to the 16-bit tall operand of a matrix product, in registers.
+//
+// A code is shifted into the bits of a float, which gives its value exactly but for a power of two, `kFactor`. The
+// scale makes up for that, and so has about the size of its group's largest weight: float16 holds it if it holds the
+// weights.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/elements.cuh"
+#include "formats/gpu_fragments.h"
+
+namespace octad::cuda {
+
+template <Coding kCoding, DType kType>
+class Decoder {
+  static constexpr bool kIsHalf = kType == DType::kFloat16;
+  using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+
+ public:
+  /// A lane's words for 16 columns.
+  static constexpr int kStepWords = bits_of(kCoding) / 4;
+
+  /// What a group has for the lane's upper row, and in the high halves for its lower one.
+  struct Group {
+    Pair scales;
+    /// What rounding took from the scales. Many weights may share a scale of 8-bit codes, and so would its error.
+    Pair remainders;
+    Pair zeros;
+
+    __device__ __forceinline__ void set_scales(float2 values) {
+      const float2 wide{values.x * kFactor, values.y * kFactor};
+      scales = narrow(wide);
+      if constexpr (kKeepsRemainders) {
+        const float2 kept = widen_pair<kType>(bit_cast<uint32_t>(scales));
+        remainders = narrow({wide.x - kept.x, wide.y - kept.y});
+      }
+    }
+
+    /// From the two low bytes.
+    __device__ __forceinline__ void set_zeros(uint32_t bytes) {
+      if constexpr (kCoding == Coding::kUInt8 && !kIsHalf) {
+        zeros = narrow({static_cast<float>(bytes & 0xff) / kFactor, static_cast<float>(bytes >> 8 & 0xff) / kFactor});
+      } else {
+        zeros = bit_cast<Pair>(__byte_perm(bytes, 0, 0x4140) | kIntegerBase);
+      }
+    }
+  };
+
+  /// The operand's four registers, as mma.sync and wgmma number them.
+  static __device__ __forceinline__ uint4 decode(const uint32_t* words, const Group& group) {
+    uint32_t registers[4];
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const auto own = [&](Pair both) { return pair % 2 == 0 ? low_twice(both) : high_twice(both); };
+      const int bit = pair * bits_of(kCoding);
+      const Pair values = value_of(words[bit / 16], bit % 16, own(group.zeros));
+      registers[pair] = bit_cast<uint32_t>(
+          kKeepsRemainders ? __hfma2(values, own(group.scales), __hmul2_rn(values, own(group.remainders)))
+                           : __hmul2_rn(values, own(group.scales)));
+    }
+    return bit_cast<uint4>(registers);
+  }
+
+ private:
+  static constexpr bool kKeepsRemainders = bits_of(kCoding) == 8 && !kIsHalf;
+  static constexpr float kFactor = kCoding == Coding::kUInt4              ? 8
+                                   : kCoding == Coding::kE2M1             ? 4
+                                   : kCoding == Coding::kUInt8 && kIsHalf ? 128
+                                                                          : 256;
+  // Two floats whose last place is 1 / kFactor.
+  static constexpr uint32_t kIntegerBase =
+      0x10001U * (kCoding == Coding::kUInt4 ? (kIsHalf ? 0x5800 : 0x4180) : (kIsHalf ? 0x4800 : 0x3f00));
+
+  static __device__ __forceinline__ Pair narrow(float2 pair) {
+    return bit_cast<Pair>(narrow_pair<kType>(pair.x, pair.y));
+  }
+  static __device__ __forceinline__ Pair low_twice(Pair pair) { return {pair.x, pair.x}; }
+  static __device__ __forceinline__ Pair high_twice(Pair pair) { return {pair.y, pair.y}; }
+
+  // `bits & mask | others` in one instruction. With two constants the compiler would take two.
+  static __device__ __forceinline__ Pair merge(uint32_t bits, uint32_t mask, uint32_t others) {
+    uint32_t merged;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(merged) : "r"(bits), "r"(mask), "r"(others));
+    return bit_cast<Pair>(merged);
+  }
+
+  static __device__ __forceinline__ Pair power_of_two(int exponent) {
+    return bit_cast<Pair>(0x10001U * (kIsHalf ? (exponent + 15) << 10 : (exponent + 127) << 7));
+  }
+
+  // The two codes from `bit` on in each half of `word`, less their zero point, over `kFactor`.
+  static __device__ __forceinline__ Pair value_of(uint32_t word, int bit, Pair zeros) {
+    constexpr uint32_t kSigns = 0x80008000;
+    const uint32_t low = word >> bit;
+    const uint32_t high = word << (16 - bits_of(kCoding) - bit);
+    if constexpr (kCoding == Coding::kUInt4) {
+      return __hsub2_rn(merge(low, 0x000f000f, kIntegerBase), zeros);
+    } else if constexpr (kCoding == Coding::kUInt8 && kIsHalf) {
+      return __hsub2_rn(merge(low, 0x00ff00ff, kIntegerBase), zeros);
+    } else if constexpr (kCoding == Coding::kUInt8) {
+      // bfloat16 has room for 7 bits. The eighth, as the lowest of the exponent, adds 128 places to the base.
+      return __hadd2_rn(__hsub2_rn(merge(low, 0x007f007f, kIntegerBase), power_of_two(0)),
+                        __hsub2_rn(merge(low, 0x00800080, kIntegerBase), zeros));
+    } else if constexpr (kCoding == Coding::kE2M1) {
+      const Pair tiny = merge(high, kSigns, (high & 0x70007000) >> (kIsHalf ? 3 : 6));
+      return __hmul2_rn(tiny, power_of_two(kIsHalf ? 12 : 124));
+    } else {
+      // Only the NaN code carries into the next bit of the exponent, which then fills it.
+      const uint32_t magnitudes = (high & 0x7f007f00) >> (kIsHalf ? 1 : 4);
+      const uint32_t carries =
+          kIsHalf ? (magnitudes + 0x00800080) & 0x40004000 : (magnitudes + 0x00100010) & 0x08000800;
+      const Pair tiny = merge(high, kSigns, carries * (kIsHalf ? 1 : 15) + magnitudes);
+      return kIsHalf ? tiny : __hmul2_rn(tiny, power_of_two(112));
+    }
+  }
+};
+
+/// The scales of a lane's two rows from the bits that hold them: `low` alone, unless they are float32.
+template <DType kScale>
+__device__ __forceinline__ float2 scales_from_bits(uint32_t low, uint32_t high) {
+  if constexpr (kScale == DType::kFloat32) {
+    return {__uint_as_float(low), __uint_as_float(high)};
+  } else if constexpr (kScale == DType::kUInt8) {
+    return {e8m0_to_float(low & 0xff), e8m0_to_float(low >> 8)};
+  } else if constexpr (kScale == DType::kE4M3) {
+    return widen_pair<DType::kFloat16>(halves_from_codes(low));
+  } else {
+    return widen_pair<kScale>(low);
+  }
+}
+
+/// Reads the groups of a unit in shared memory, each into as many of `groups` as it spans. Leaves alone what the unit
+/// does not have. `Layout::groups` divides `kGroups`.
+template <Coding kCoding, DType kType, int kGroups>
+__device__ __forceinline__ void read_groups(typename Decoder<kCoding, kType>::Group (&groups)[kGroups],
+                                            const uint8_t* unit, const gpu_fragments::Layout& layout,
+                                            DType scale_dtype) {
+  if (layout.groups == 0) return;
+  const auto slot = [&](int group) {
+    return gpu_fragments::Layout::slot(static_cast<int>(threadIdx.x % 32 / 4), group * layout.groups / kGroups);
+  };
+  const auto read_scales = [&]<DType kScale, class Bits>() {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const Bits bits = *reinterpret_cast<const Bits*>(unit + gpu_fragments::code_bytes_per_unit(kCoding) +
+                                                       slot(group) * (sizeof(Bits) / 2));
+      groups[group].set_scales(
+          scales_from_bits<kScale>(static_cast<uint32_t>(bits), static_cast<uint32_t>(uint64_t{bits} >> 32)));
+    }
+  };
+  if (scale_dtype == DType::kFloat32) {
+    read_scales.template operator()<DType::kFloat32, uint64_t>();
+  } else if (scale_dtype == DType::kFloat16) {
+    read_scales.template operator()<DType::kFloat16, uint32_t>();
+  } else if (scale_dtype == DType::kBFloat16) {
+    read_scales.template operator()<DType::kBFloat16, uint32_t>();
+  } else if (kCoding == Coding::kE2M1 && scale_dtype == DType::kE4M3) {
+    read_scales.template operator()<DType::kE4M3, uint16_t>();
+  } else {
+    read_scales.template operator()<DType::kUInt8, uint16_t>();
+  }
+  if (middle_of(kCoding) != 0 && layout.unit_bytes != layout.zeros_offset) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      groups[group].set_zeros(*reinterpret_cast<const uint16_t*>(unit + layout.zeros_offset + slot(group)));
+    }
+  }
+}
+
+}  // namespace octad::cuda

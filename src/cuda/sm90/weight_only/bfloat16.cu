@@ -1,0 +1,8 @@
+// The weight-only kernels for bfloat16 activations.
+#include "cuda/sm90/weight_only/kernel.cuh"
+
+namespace octad::cuda::sm90 {
+
+template Kernel weight_only_kernel<DType::kBFloat16>(int, Summing);
+
+}  // namespace octad::cuda::sm90
