@@ -1,5 +1,6 @@
 #pragma once
 
+#include "octad/bit_packing.h"
 #include "octad/context.h"
 #include "octad/error.h"
 #include "octad/format.h"

@@ -5,7 +5,10 @@
 #include <string>
 
 #include "cpu/isa.h"
+#include "formats/bit_streams.h"
 #include "formats/operands.h"
+#include "formats/range_check.h"
+#include "formats/weight_quantization.h"
 #include "octad/context.h"
 #include "octad/rotary.h"
 
@@ -23,6 +26,10 @@ void dequantize(Isa isa, const QuantizedStack& q, const Stack& out);
 void convert(Isa isa, const Conversion& conversion);
 void rms_norm(Isa isa, const Source& source, const Stack& out);
 void rotary(Isa isa, const Rotation& rotation);
+void quantize(Isa isa, const WeightQuantization& quantization);
+void check_ranges(Isa isa, const RangeCheck& check);
+void pack_bits(Isa isa, const BitStreams& streams);
+void unpack_bits(Isa isa, const BitStreams& streams);
 
 /// A float `a` is left as it is.
 size_t matmul_workspace_bytes(Isa isa, const Product& product, const Context& context);

@@ -4,8 +4,11 @@
 #include <cstddef>
 #include <string>
 
+#include "formats/bit_streams.h"
 #include "formats/operands.h"
+#include "formats/range_check.h"
 #include "formats/weight_only.h"
+#include "formats/weight_quantization.h"
 #include "octad/context.h"
 
 namespace octad::cuda {
@@ -19,6 +22,10 @@ void dequantize(int device, const QuantizedStack& q, const Stack& out, const Con
 void convert(int device, const Conversion& conversion, const Context& context);
 void rms_norm(int device, const Source& source, const Stack& out, const Context& context);
 void rotary(int device, const Rotation& rotation, const Context& context);
+void quantize(int device, const WeightQuantization& quantization, const Context& context);
+void check_ranges(int device, const RangeCheck& check, const Context& context);
+void pack_bits(int device, const BitStreams& streams, const Context& context);
+void unpack_bits(int device, const BitStreams& streams, const Context& context);
 
 /// Ends with the fence after which products may read the buffer early, so its scales are written before.
 void pack_codes(int device, const Matrix& codes, const ScaledMatrix& packed, const Context& context);

@@ -19,6 +19,10 @@ void dequantize(int, const QuantizedStack&, const Stack&, const Context&) { refu
 void convert(int, const Conversion&, const Context&) { refuse(); }
 void rms_norm(int, const Source&, const Stack&, const Context&) { refuse(); }
 void rotary(int, const Rotation&, const Context&) { refuse(); }
+void quantize(int, const WeightQuantization&, const Context&) { refuse(); }
+void check_ranges(int, const RangeCheck&, const Context&) { refuse(); }
+void pack_bits(int, const BitStreams&, const Context&) { refuse(); }
+void unpack_bits(int, const BitStreams&, const Context&) { refuse(); }
 void pack_codes(int, const Matrix&, const ScaledMatrix&, const Context&) { refuse(); }
 void unpack_codes(int, const ScaledMatrix&, const Matrix&, const Context&) { refuse(); }
 size_t matmul_workspace_bytes(int, const Product&, const Context&) { refuse(); }

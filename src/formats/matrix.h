@@ -18,8 +18,10 @@ struct Matrix {
   int64_t row_stride = 0;
   int64_t col_stride = 1;
 
-  /// Of floats or codes.
-  [[nodiscard]] OCTAD_INLINE int element_bytes() const { return dtype == DType::kFloat32 ? 4 : holds_floats() ? 2 : 1; }
+  /// Of floats, codes or int32 words.
+  [[nodiscard]] OCTAD_INLINE int element_bytes() const {
+    return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : holds_floats() ? 2 : 1;
+  }
   [[nodiscard]] OCTAD_INLINE bool holds_floats() const { return dtype <= DType::kBFloat16; }
 
   template <class T>

@@ -11,6 +11,7 @@ constexpr uint32_t kFloatInfinityBits = 0x7f800000;
 constexpr uint32_t kFloatNanBits = 0x7fc00000;
 constexpr uint32_t kFloatMagnitudeMask = 0x7fffffff;
 constexpr float kE4M3Max = 448.0f;
+constexpr float kE2M1Max = 6.0f;
 constexpr uint8_t kE4M3Nan = 0x7f;
 constexpr uint8_t kFnuzNan = 0x80;
 constexpr uint8_t kE8M0Nan = 0xff;
@@ -63,6 +64,20 @@ OCTAD_INLINE uint8_t fnuz_from_e4m3(uint8_t code) {
 OCTAD_INLINE float fnuz_to_float(uint8_t code) {
   if (code == kFnuzNan) return float_from_bits(kFloatNanBits);
   return float_from_bits(((code & 0x80U) << 24) | widen_magnitude<3, 8>(code & 0x7fU));
+}
+
+/// Saturates at 6. The type has no NaN, so that becomes 0.
+OCTAD_INLINE uint8_t e2m1_from_float(float value) {
+  const uint32_t bits = float_bits(value);
+  const uint32_t magnitude = bits & kFloatMagnitudeMask;
+  if (magnitude > kFloatInfinityBits) return 0;
+  const uint32_t code = narrow_magnitude<1, 1>(magnitude);
+  return static_cast<uint8_t>(((bits >> 28) & 8) | (code < 7 ? code : 7));
+}
+
+/// Of the low four bits.
+OCTAD_INLINE float e2m1_to_float(uint8_t code) {
+  return float_from_bits(((code & 8U) << 28) | widen_magnitude<1, 1>(code & 7U));
 }
 
 /// The next power of two up from a magnitude; 0 gives 2^-127. What no byte reaches becomes NaN.

@@ -21,7 +21,7 @@ struct QuantizedStack {
 
   /// What `kInt8` or `kUInt8` codes are, one to a byte. Other codes say it by their type.
   Element element = Element::kInt8;
-  /// uint8, one for each scale.
+  /// uint8, one for each scale. Only `kUInt8` codes have them.
   Stack zeros{};
   /// float32 `[rows, 1]`, often by a stride of 0: a second factor of each value.
   Stack global_scales{};
@@ -37,6 +37,29 @@ struct QuantizedStack {
   }
 
   [[nodiscard]] OCTAD_INLINE bool shares_scales() const { return codes.batches != 1 && scales.batch_stride == 0; }
+
+  [[nodiscard]] OCTAD_INLINE float code_value(uint8_t code) const {
+    if (codes.dtype != DType::kUInt8) return Matrix::code_value(codes.dtype, code);
+    return element == Element::kE2M1 ? e2m1_to_float(code) : static_cast<float>(code);
+  }
+
+  /// By its place in the grid.
+  [[nodiscard]] OCTAD_INLINE float zero(int64_t batch, int64_t row, int64_t col) const {
+    return zeros.data == nullptr ? 0.0f : static_cast<float>(*zeros[batch].at<uint8_t>(row, col));
+  }
+
+  [[nodiscard]] OCTAD_INLINE float global_scale(int64_t batch, int64_t row) const {
+    return global_scales.data == nullptr ? 1.0f : *global_scales[batch].at<float>(row, 0);
+  }
+
+  /// `(code - zero) * scale * global scale`, from left to right. NaN in a row that has no scales.
+  [[nodiscard]] OCTAD_INLINE float value(int64_t batch, int64_t row, int64_t col) const {
+    const int64_t down = block_row(row);
+    const int64_t across = block_col(col);
+    if (!scales.has_row(down)) return float_from_bits(kFloatNanBits);
+    const float level = code_value(*codes[batch].at<uint8_t>(row, col)) - zero(batch, down, across);
+    return level * scales.load(batch, down, across) * global_scale(batch, row);
+  }
 };
 
 enum class Producer : uint8_t { kNone, kSiluMul, kRmsNorm };
@@ -82,8 +105,8 @@ struct Quantization {
   }
 };
 
-/// The blocks of `to` divide those of `from`. Codes are copied, unless they are the same memory and type; e4m3 ones
-/// may become e4m3fnuz, which doubles their scales. The codes may be empty.
+/// Each block of `to` lies within one of `from`; either may have an origin. Codes are copied, unless they are the same
+/// memory and type; e4m3 ones may become e4m3fnuz, which doubles their scales. The codes may be empty.
 struct Conversion {
   QuantizedStack from;
   QuantizedStack to;
@@ -96,8 +119,12 @@ struct Conversion {
   /// Writes one scale of `to`. A row that `from` has no scales for gets NaN.
   OCTAD_INLINE void copy_scale(int64_t batch, int64_t row, int64_t col) const {
     if (!to.scales.has_row(row)) return;
-    const int64_t from_row = from.block_rows == to.block_rows ? row : row * to.block_rows / from.block_rows;
-    const int64_t from_col = from.block_cols == to.block_cols ? col : col * to.block_cols / from.block_cols;
+    const auto enclosing = [](int64_t index, int extent, int origin, int from_extent, int from_origin) {
+      if (index == 0 || (extent == from_extent && origin == from_origin)) return index;
+      return (index * extent - origin + from_origin) / from_extent;
+    };
+    const int64_t from_row = enclosing(row, to.block_rows, to.origin_row, from.block_rows, from.origin_row);
+    const int64_t from_col = enclosing(col, to.block_cols, to.origin_col, from.block_cols, from.origin_col);
     const float scale =
         from.scales.has_row(from_row) ? from.scales.load(batch, from_row, from_col) : float_from_bits(kFloatNanBits);
     to.scales.store(batch, row, col, recodes() ? 2 * scale : scale);

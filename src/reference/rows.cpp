@@ -106,10 +106,43 @@ void quantize(const Quantization& quantization) {
 
 void dequantize(const QuantizedStack& q, const Stack& out) {
   for_each_index(out.batches, out.rows, out.cols, [&](int64_t batch, int64_t row, int64_t col) {
-    const int64_t block_row = row / q.block_rows;
-    const float scale = q.scales.has_row(block_row) ? q.scales.load(batch, block_row, col / q.block_cols) : NAN;
-    out[batch].store(row, col, q.codes[batch].load(row, col) * scale);
+    out[batch].store(row, col, q.value(batch, row, col));
   });
+}
+
+void quantize(const WeightQuantization& quantization) {
+  const Stack& x = quantization.x;
+  for (int64_t batch = 0; batch < x.batches && quantization.finds_global_scale; ++batch) {
+    uint32_t amax_bits = 0;
+    for_each_index(1, x.rows, x.cols, [&](int64_t /*batch*/, int64_t row, int64_t col) {
+      amax_bits = std::max(amax_bits, WeightRule::finite_magnitude_bits(x[batch].load(row, col)));
+    });
+    *quantization.found_global_scale(batch) = WeightRule::global_scale(amax_bits);
+  }
+  const ScaleGrid& grid = quantization.out.scales;
+  for_each_index(quantization.grids(), grid.rows, grid.cols, [&](int64_t batch, int64_t row, int64_t col) {
+    quantization.quantize_block(batch, row, col, LoneThread{});
+  });
+}
+
+void check_ranges(const RangeCheck& check) {
+  for (int part = 0; part < RangeCheck::kParts; ++part) {
+    const auto [batches, rows, cols] = check.extents(part);
+    int64_t& first = check.findings[part] = -1;
+    for_each_index(batches, rows, cols, [&](int64_t batch, int64_t row, int64_t col) {
+      if (first < 0 && !check.is_in_range(part, batch, row, col)) first = check.index(part, batch, row, col);
+    });
+  }
+}
+
+void pack_bits(const BitStreams& streams) {
+  for_each_index(streams.words.batches, streams.words.rows, streams.words.cols,
+                 [&](int64_t batch, int64_t row, int64_t col) { streams.pack_word(batch, row, col); });
+}
+
+void unpack_bits(const BitStreams& streams) {
+  for_each_index(streams.codes.batches, streams.codes.rows, streams.codes.cols,
+                 [&](int64_t batch, int64_t row, int64_t col) { streams.unpack_code(batch, row, col); });
 }
 
 void convert(const Conversion& conversion) {
