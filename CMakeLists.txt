@@ -23,6 +23,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-ffp-contr
 add_library(octad STATIC
   src/formats/format.cpp
   src/formats/tensor_view.cpp
+  src/ops/bit_packing.cpp
   src/ops/checks.cpp
   src/ops/convert.cpp
   src/ops/dispatch.cpp

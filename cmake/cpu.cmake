@@ -1,5 +1,6 @@
 target_sources(octad PRIVATE
   src/cpu/activations.cpp
+  src/cpu/bit_streams.cpp
   src/cpu/convert.cpp
   src/cpu/isa.cpp
   src/cpu/matmul.cpp
@@ -10,6 +11,8 @@ target_sources(octad PRIVATE
   src/cpu/plan.cpp
   src/cpu/processor.cpp
   src/cpu/quantize.cpp
+  src/cpu/quantize_weights.cpp
+  src/cpu/range_check.cpp
   src/cpu/rms_norm.cpp
   src/cpu/rotary.cpp
   src/cpu/scales.cpp

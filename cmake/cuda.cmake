@@ -30,6 +30,9 @@ add_library(octad_any_gpu OBJECT
   src/cuda/quantize/dequantize.cu
   src/cuda/quantize/quantize.cu
   src/cuda/sm80/general.cu)
+target_sources(octad_any_gpu PRIVATE src/cuda/quantize/checkpoints.cu src/cuda/quantize/weights.cu)
+# As on the CPU: the quantizer's bits must not depend on whether a compiler fuses a product with a sum.
+set_source_files_properties(src/cuda/quantize/weights.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 
 # wgmma exists only in sm_90a, which older CMake cannot name.
 add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu

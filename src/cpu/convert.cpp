@@ -11,15 +11,105 @@ constexpr double kDecodeCyclesPerElement = 0.7;
 constexpr double kCopyCyclesPerCode = 0.1;
 constexpr double kCyclesPerScale = 20;
 
-struct DecodeBuffers {
-  DecodeBuffers() {}  // NOLINT(modernize-use-equals-default): that would fill them with zeros.
+// One thread's steps for a patch, all of whose blocks but the last in each dimension are whole.
+class Dequantizer {
+ public:
+  Dequantizer(Isa isa, const QuantizedStack& q, const Stack& out) : kernels_(row_kernels_of(isa)), q_(q), out_(out) {}
 
-  float scales[kPatchEntries];
-  alignas(kCacheLineBytes) float floats[kStagedElements];
-  alignas(kCacheLineBytes) uint8_t codes[kStagedElements];
+  void dequantize(const Window& patch, const Window& blocks) {
+    const bool gathers = q_.group_index.data != nullptr;
+    if (gathers) {
+      gather_blocks(blocks);
+    } else {
+      load_blocks(blocks, scales_, zeros_);
+    }
+    std::fill_n(scales_ + blocks.rows * blocks.cols, kSpareEntries, 0.0f);
+    std::fill_n(zeros_ + blocks.rows * blocks.cols, kSpareEntries, 0.0f);
+    const int width = gathers ? 1 : q_.block_cols;
+    const Matrix from = with_contiguous_rows(patch.in(q_.codes), codes_);
+    const Matrix to = contiguous_stand_in(patch.in(out_), floats_);
+    for (int row = 0; row < patch.rows; ++row) {
+      const int64_t entry = row / q_.block_rows * blocks.cols;
+      const GroupFactors scales{scales_ + entry, width};
+      const void* levels = address(from, row, 0);
+      DType dtype = from.dtype;
+      if (dtype == DType::kUInt8) {
+        kernels_.decode_levels(q_.element, from.at<uint8_t>(row, 0), patch.cols, {zeros_ + entry, width}, levels_);
+        levels = levels_;
+        dtype = DType::kFloat32;
+      }
+      if (q_.global_scales.data == nullptr) {
+        kernels_.scale(levels, dtype, address(to, row, 0), to.dtype, patch.cols, scales);
+      } else {
+        kernels_.scale(levels, dtype, levels_, DType::kFloat32, patch.cols, scales);
+        kernels_.convert(levels_, DType::kFloat32, address(to, row, 0), to.dtype, patch.cols,
+                         q_.global_scale(patch.batch, patch.row + row));
+      }
+    }
+    copy(to, patch.in(out_));
+  }
+
+ private:
+  void load_blocks(const Window& blocks, float* scales, float* zeros) const {
+    load_scales(q_.scales, blocks, scales);
+    if (q_.codes.dtype != DType::kUInt8) return;
+    for (int64_t row = blocks.row; row < blocks.row + blocks.rows; ++row) {
+      for (int64_t col = blocks.col; col < blocks.col + blocks.cols; ++col) *zeros++ = q_.zero(blocks.batch, row, col);
+    }
+  }
+
+  // With a group index, each column is a block of its own. A row of few scales is loaded once, and then looked up.
+  void gather_blocks(const Window& columns) {
+    for (int64_t row = 0; row < columns.rows; ++row) {
+      float* scales = scales_ + row * columns.cols;
+      float* zeros = zeros_ + row * columns.cols;
+      if (q_.scales.cols > columns.cols) {
+        for (int64_t i = 0; i < columns.cols; ++i) {
+          load_blocks({columns.batch, columns.row + row, q_.block_col(columns.col + i), 1, 1}, scales + i, zeros + i);
+        }
+        continue;
+      }
+      float* all_scales = levels_;
+      float* all_zeros = levels_ + kMaxPatchBlocks;
+      load_blocks({columns.batch, columns.row + row, 0, 1, q_.scales.cols}, all_scales, all_zeros);
+      for (int64_t i = 0; i < columns.cols; ++i) {
+        const int64_t group = q_.block_col(columns.col + i);
+        scales[i] = all_scales[group];
+        if (q_.codes.dtype == DType::kUInt8) zeros[i] = all_zeros[group];
+      }
+    }
+  }
+
+  const RowKernels& kernels_;
+  const QuantizedStack& q_;
+  const Stack& out_;
+  float scales_[kPatchEntries];
+  float zeros_[kPatchEntries];
+  alignas(kCacheLineBytes) float levels_[kPatchElements];
+  alignas(kCacheLineBytes) float floats_[kStagedElements];
+  alignas(kCacheLineBytes) uint8_t codes_[kStagedElements];
 };
 
-struct NoBuffers {};
+// Of a rectangle that starts where a block does, or lies within one, in each dimension.
+void dequantize_part(Isa isa, const QuantizedStack& q, const Stack& out, const Window& part) {
+  if (part.rows == 0 || part.cols == 0) return;
+  const bool gathers = q.group_index.data != nullptr;
+  // Blocks may be cut, so a patch fits the buffers.
+  const Patches patches({.batches = out.batches,
+                         .rows = part.rows,
+                         .cols = part.cols,
+                         .block_rows = q.block_rows,
+                         .block_cols = gathers ? 1 : q.block_cols,
+                         .is_staged = q.codes.col_stride != 1 || out.col_stride != 1});
+  const int64_t first_block_row = q.block_row(part.row);
+  const int64_t first_block_col = gathers ? part.col : q.block_col(part.col);
+  patches.share_out(
+      kDecodeCyclesPerElement, [&] { return Dequantizer(isa, q, out); },
+      [&](Dequantizer& dequantizer, const Window& patch) {
+        dequantizer.dequantize(patch.moved(part.row, part.col),
+                               patches.blocks_of(patch).moved(first_block_row, first_block_col));
+      });
+}
 
 void convert_scales(const Conversion& conversion) {
   const QuantizedStack& to = conversion.to;
@@ -62,28 +152,13 @@ void convert_codes(const RowKernels& kernels, const Conversion& conversion) {
 }  // namespace
 
 void dequantize(Isa isa, const QuantizedStack& q, const Stack& out) {
-  const RowKernels& kernels = row_kernels_of(isa);
-  // Blocks may be cut, so a patch fits the buffers.
-  const Patches patches({.batches = out.batches,
-                         .rows = out.rows,
-                         .cols = out.cols,
-                         .block_rows = q.block_rows,
-                         .block_cols = q.block_cols,
-                         .is_staged = q.codes.col_stride != 1 || out.col_stride != 1});
-  patches.share_out(
-      kDecodeCyclesPerElement, [] { return DecodeBuffers(); },
-      [&](DecodeBuffers& buffers, const Window& patch) {
-        const Window blocks = patches.blocks_of(patch);
-        load_scales(q.scales, blocks, buffers.scales);
-        std::fill_n(buffers.scales + blocks.rows * blocks.cols, kSpareEntries, 0.0f);
-        const Matrix from = with_contiguous_rows(patch.in(q.codes), buffers.codes);
-        const Matrix to = contiguous_stand_in(patch.in(out), buffers.floats);
-        for (int row = 0; row < patch.rows; ++row) {
-          kernels.scale(address(from, row, 0), from.dtype, address(to, row, 0), to.dtype, patch.cols,
-                        {buffers.scales + row / q.block_rows * blocks.cols, q.block_cols});
-        }
-        copy(to, patch.in(out));
-      });
+  // What is left of the blocks that an origin cuts goes apart from the rest.
+  const int64_t top = q.origin_row == 0 ? 0 : std::min<int64_t>(q.block_rows - q.origin_row, out.rows);
+  const int64_t left = q.origin_col == 0 ? 0 : std::min<int64_t>(q.block_cols - q.origin_col, out.cols);
+  dequantize_part(isa, q, out, {0, 0, 0, top, left});
+  dequantize_part(isa, q, out, {0, 0, left, top, out.cols - left});
+  dequantize_part(isa, q, out, {0, top, 0, out.rows - top, left});
+  dequantize_part(isa, q, out, {0, top, left, out.rows - top, out.cols - left});
 }
 
 void convert(Isa isa, const Conversion& conversion) {

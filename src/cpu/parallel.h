@@ -1,6 +1,7 @@
 // The one place where the CPU back end uses threads.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 namespace octad::cpu {
@@ -22,6 +23,15 @@ void parallel_for(int64_t count, int threads, const Body& body) {
     (*static_cast<const Body*>(closure))(begin, end);
   };
   run_ranges(count, threads, call, &body);
+}
+
+/// Replaces a value that threads share by `update` of it. They see the result once `parallel_for` has returned.
+template <class T, class Update>
+void update_atomically(T& shared, const Update& update) {
+  const std::atomic_ref value(shared);
+  T seen = value.load(std::memory_order_relaxed);
+  while (update(seen) != seen && !value.compare_exchange_weak(seen, update(seen), std::memory_order_relaxed)) {
+  }
 }
 
 }  // namespace octad::cpu

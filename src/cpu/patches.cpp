@@ -3,11 +3,8 @@
 namespace octad::cpu {
 namespace {
 
-// Quantizing reads a patch twice, so one of single rows fits in L1. One of tall blocks fits in L2, and is still wide
-// enough for the processor to see streams.
-constexpr int64_t kPatchElements = 8192;
+// A patch of tall blocks fits in L2, and is still wide enough for the processor to see streams.
 constexpr int64_t kLeastPatchCols = 512;
-static_assert(kPatchElements <= kStagedElements / 2);
 
 }  // namespace
 

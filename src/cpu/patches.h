@@ -22,6 +22,9 @@ struct Window {
   int64_t cols = 0;
 
   [[nodiscard]] Matrix in(const Stack& stack) const { return window(stack[batch], row, col, rows, cols); }
+  [[nodiscard]] Window moved(int64_t down, int64_t across) const {
+    return {batch, row + down, col + across, rows, cols};
+  }
 };
 
 /// The most blocks that a patch touches, and the most rows of one that may cut blocks or has blocks of one row.
@@ -31,6 +34,10 @@ constexpr int kMaxPatchRows = 128;
 /// Operands whose rows are not contiguous are copied in tiles this wide, and tall, which suits a transposed matrix.
 constexpr int kStagedCols = 128;
 constexpr int kStagedElements = kMaxPatchRows * kStagedCols;
+
+/// Quantizing reads a patch twice, so one of single rows fits in L1. No patch that may cut blocks is wider.
+constexpr int64_t kPatchElements = 8192;
+static_assert(kPatchElements <= kStagedElements / 2);
 
 struct Patching {
   int64_t batches = 1;
@@ -48,6 +55,9 @@ struct Patching {
   const Quantization* live_in = nullptr;
   int rows_per_row = 1;
 };
+
+/// The worker of patches that need nothing of their own.
+struct NoBuffers {};
 
 /// The live rows of a stack, in patches.
 class Patches {

@@ -3,7 +3,6 @@
 // Where one thread can take whole blocks, it finds a patch's largest magnitudes, scales and codes in turn, while the
 // patch is in its cache. Otherwise each of the three is a sweep over the whole stack; a static quantizer has no first.
 #include <algorithm>
-#include <atomic>
 
 #include "cpu/backend.h"
 #include "cpu/scales.h"
@@ -88,10 +87,7 @@ class Quantizer {
     begin(patch);
     for_each_tile([&](const Window& tile) { raise_amax(tile, reader_.read(tile, false)); });
     for_each_shared(shared, [](uint32_t own, uint32_t& entry) {
-      const std::atomic_ref amax(entry);
-      uint32_t seen = amax.load(std::memory_order_relaxed);
-      while (seen < own && !amax.compare_exchange_weak(seen, own, std::memory_order_relaxed)) {
-      }
+      update_atomically(entry, [&](uint32_t seen) { return std::max(seen, own); });
     });
   }
 

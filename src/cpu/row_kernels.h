@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "formats/block_scale.h"
-#include "formats/matrix.h"
+#include "formats/bit_streams.h"
+#include "formats/weight_rule.h"
 
 namespace octad::cpu {
 
@@ -28,6 +28,17 @@ struct NormRun {
   int64_t count;
 };
 
+/// The clipping search of one block, with an entry for each candidate.
+struct Search {
+  Levels levels;
+  float global;
+  float unit;
+  float scales[WeightRule::kCandidates];
+  float inverses[WeightRule::kCandidates];
+  float zeros[WeightRule::kCandidates];
+  uint64_t errors[WeightRule::kCandidates];
+};
+
 /// They take any count, and touch no element past it. Floats are float32, float16 or bfloat16.
 struct RowKernels {
   /// `to = from * factors`. `from` may hold codes.
@@ -44,6 +55,22 @@ struct RowKernels {
                  uint8_t* codes, int64_t prefetch_offset_bytes);
   /// `fnuz_from_e4m3`. `to` may be `from`.
   void (*recode)(const uint8_t* from, uint8_t* to, int64_t count);
+
+  /// `Reach::include` of each element, into its group's entry. It reads `x` in whole vectors.
+  void (*widen_reaches)(const float* x, int64_t count, int width, Reach* reaches);
+  /// Adds each element's `WeightRule::error` under each candidate. It takes fewer than 2^16 elements.
+  void (*add_errors)(const float* x, int64_t count, Search& search);
+  /// `WeightRule::code` for integers and e2m1, of values that have been multiplied by their inverses.
+  void (*encode_levels)(Element element, const float* scaled, int64_t count, GroupFactors zeros, uint8_t* codes);
+  /// `to = code - zeros`, for unsigned integers or e2m1.
+  void (*decode_levels)(Element element, const uint8_t* codes, int64_t count, GroupFactors zeros, float* to);
+  /// Whether any byte, plus `bias` and modulo 256, is above `most`.
+  bool (*any_above)(const uint8_t* bytes, int64_t count, uint8_t bias, uint8_t most);
+
+  /// Between codes and one stream of their fields. Both kernels take multiples of a cache line of codes, overwrite what
+  /// they read, and may touch a cache line past the stream.
+  void (*pack_fields)(BitFields fields, uint8_t* codes, int64_t count, uint8_t* stream);
+  void (*unpack_fields)(BitFields fields, uint8_t* stream, int64_t count, uint8_t* codes);
 
   /// `to = silu(gate) * up`, both steps rounded. `to` may be `gate`.
   void (*silu_mul)(const void* gate, const void* up, DType dtype, int64_t count, void* to);

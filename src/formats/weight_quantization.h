@@ -70,7 +70,19 @@ struct WeightQuantization {
     for_each_element(own, team, [&](float value, uint8_t* code) { *code = rule.code(value, by); });
     if (team.lane != 0 || down >= out.scales.rows || across >= out.scales.cols) return;
     out.scales.store(batch, down, across, by.scale);
-    if (out.zeros.data != nullptr) *out.zeros[batch].at<uint8_t>(down, across) = static_cast<uint8_t>(by.zero);
+    store_zero(batch, down, across, by.zero);
+  }
+
+  OCTAD_INLINE void quantize_each_block() const {
+    for (int64_t batch = 0; batch < grids(); ++batch) {
+      for (int64_t down = 0; down < out.scales.rows; ++down) {
+        for (int64_t across = 0; across < out.scales.cols; ++across) quantize_block(batch, down, across, LoneThread{});
+      }
+    }
+  }
+
+  OCTAD_INLINE void store_zero(int64_t batch, int64_t down, int64_t across, float zero) const {
+    if (out.zeros.data != nullptr) *out.zeros[batch].at<uint8_t>(down, across) = static_cast<uint8_t>(zero);
   }
 
  private:

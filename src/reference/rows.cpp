@@ -119,10 +119,7 @@ void quantize(const WeightQuantization& quantization) {
     });
     *quantization.found_global_scale(batch) = WeightRule::global_scale(amax_bits);
   }
-  const ScaleGrid& grid = quantization.out.scales;
-  for_each_index(quantization.grids(), grid.rows, grid.cols, [&](int64_t batch, int64_t row, int64_t col) {
-    quantization.quantize_block(batch, row, col, LoneThread{});
-  });
+  quantization.quantize_each_block();
 }
 
 void check_ranges(const RangeCheck& check) {

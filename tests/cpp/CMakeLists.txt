@@ -20,7 +20,10 @@ add_library(octad_kernel_tests OBJECT
   cpu/producers_test.cpp
   cpu/quantize_test.cpp
   cpu/rotary_test.cpp
+  cpu/weight_formats_test.cpp
+  support/bit_streams.cpp
   support/buffer.cpp
+  support/weight_formats.cpp
   support/product.cpp
   support/quantizing.cpp)
 target_include_directories(octad_kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
@@ -49,6 +52,7 @@ add_executable(octad_tests
   formats/format_test.cpp
   formats/minifloat_test.cpp
   formats/tensor_view_test.cpp
+  ops/bit_packing_test.cpp
   ops/matmul_test.cpp
   ops/packed_weights_test.cpp
   ops/quantize_test.cpp)

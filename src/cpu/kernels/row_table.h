@@ -3,6 +3,8 @@
 
 #include "cpu/kernels/amax.h"
 #include "cpu/kernels/codes.h"
+#include "cpu/kernels/fields.h"
+#include "cpu/kernels/levels.h"
 #include "cpu/kernels/producers.h"
 #include "cpu/kernels/rotate.h"
 #include "cpu/row_kernels.h"
@@ -18,6 +20,13 @@ consteval RowKernels make_row_table() {
           .invert = invert<V>,
           .encode = encode<V>,
           .recode = recode<V>,
+          .widen_reaches = widen_reaches<V>,
+          .add_errors = add_errors<V>,
+          .encode_levels = encode_levels<V>,
+          .decode_levels = decode_levels<V>,
+          .any_above = any_above<V>,
+          .pack_fields = pack_fields<V>,
+          .unpack_fields = unpack_fields<V>,
           .silu_mul = silu_mul<V>,
           .sum_squares = sum_squares<V>,
           .normalize = normalize<V>,
