@@ -107,15 +107,26 @@ class Decoder {
       const Pair tiny = merge(high, kSigns, (high & 0x70007000) >> (kIsHalf ? 3 : 6));
       return __hmul2_rn(tiny, power_of_two(kIsHalf ? 12 : 124));
     } else {
-      // Only the NaN code carries into the next bit of the exponent, which then fills it.
-      const uint32_t magnitudes = (high & 0x7f007f00) >> (kIsHalf ? 1 : 4);
-      const uint32_t carries =
-          kIsHalf ? (magnitudes + 0x00800080) & 0x40004000 : (magnitudes + 0x00100010) & 0x08000800;
-      const Pair tiny = merge(high, kSigns, carries * (kIsHalf ? 1 : 15) + magnitudes);
+      const Pair tiny = merge(high, kSigns, (high & 0x7f007f00) >> (kIsHalf ? 1 : 4));
       return kIsHalf ? tiny : __hmul2_rn(tiny, power_of_two(112));
     }
   }
 };
+
+/// Sets `groups` to what a lane's rows, `row` and the eighth after it, have for all of K. Gives their last factors.
+template <Coding kCoding, class Group, int kGroups>
+__device__ __forceinline__ float2 read_rows(Group (&groups)[kGroups], const uint8_t* packed,
+                                            const gpu_fragments::Layout& layout, int row) {
+  const auto* scales = reinterpret_cast<const float*>(packed + layout.row_scales()) + row;
+  const uint8_t* bytes = packed + layout.row_zeros() + row;
+#pragma unroll
+  for (Group& group : groups) {
+    group.set_scales({1, 1});
+    group.set_zeros(bytes[0] | bytes[8] << 8);
+  }
+  const auto factor = [&](int i) { return kCoding == Coding::kE4M3 && bytes[i] != 0 ? NAN : scales[i]; };
+  return {factor(0), factor(8)};
+}
 
 /// The scales of a lane's two rows from the bits that hold them: `low` alone, unless they are float32.
 template <DType kScale>

@@ -11,7 +11,8 @@
 // columns on. A pair's two codes lie at the same place in the two halves of a word, so one mask takes both.
 //
 // After the units come a float32 for each row, applied to the finished sums: its scale if that is the only one, else
-// the global scale or 1. Then comes a byte for each row: its zero point, if that is the only one.
+// the global scale or 1. Then comes a byte for each row: its zero point, if that is the only one. For E4M3
+// that byte says whether the row holds a NaN code, so that kernels need not look for one.
 #pragma once
 
 #include <cstdint>

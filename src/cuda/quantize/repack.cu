@@ -40,7 +40,7 @@ __device__ __forceinline__ void move_row(const Repacking& r, const Layout& layou
   const bool has_global = globals.data != nullptr && row < r.packed.rows;
   if constexpr (kPacks) {
     *scale = has_global ? *globals.at<float>(row, 0) : 1;
-    *zero = middle_of(r.packed.coding);
+    if (r.packed.coding != Coding::kE4M3) *zero = middle_of(r.packed.coding);
   } else if (has_global) {
     *globals.at<float>(row, 0) = *scale;
   }
@@ -67,7 +67,11 @@ __global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Repac
     const int64_t col = int64_t{k_block} * kBlockSize + i % kBlockSize;
     const int bit = byte % 4 * 8 + shift;
     if constexpr (kPacks) {
-      atomicOr(words + byte / 4, r.packed_code(row, col) << bit);
+      const uint32_t code = r.packed_code(row, col);
+      atomicOr(words + byte / 4, code << bit);
+      if (coding == Coding::kE4M3 && (code & kE4M3Nan) == kE4M3Nan) {
+        static_cast<uint8_t*>(r.packed.data)[layout.row_zeros() + row] = 1;
+      }
     } else {
       r.unpack_code(row, col, words[byte / 4] >> bit & ((1U << bits_of(coding)) - 1));
     }
@@ -120,6 +124,11 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const __grid_constant
 
 void launch_repack(const Repacking& repacking, bool packs, const Queue& queue) {
   const Layout layout(repacking.packed);
+  if (packs) {
+    check(cudaMemsetAsync(static_cast<uint8_t*>(repacking.packed.data) + layout.row_zeros(), 0, layout.padded_rows,
+                          static_cast<cudaStream_t>(queue.stream)),
+          "clear memory");
+  }
   launch(packs ? repack<true> : repack<false>,
          {.blocks = int64_t{layout.padded_rows} / kUnitRows * layout.k_blocks, .threads = kThreads}, repacking, queue);
 }

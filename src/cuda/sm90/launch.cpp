@@ -111,7 +111,8 @@ KernelParams common_params(const Plan& plan, int64_t k, const Matrix& bias, cons
   params.is_persistent = plan.is_persistent;
   params.has_tma_output = has_tma_output(out);
   params.stores_by_tma = plan.stores_by_tma;
-  params.reads_weights_once = out.rows <= unit_tokens;
+  // A few readers of a tile come together, and the activations and the output then stay in L2.
+  params.reads_weights_once = out.rows <= std::min(4 * unit_tokens, 512);
   params.bands = bands_of(out, unit_tokens, unit_rows, plan.band_tokens);
   params.bias = bias;
   params.out = out;

@@ -68,7 +68,7 @@ struct KernelParams {
   /// The output is 16-bit, and its rows start and end at multiples of 16 bytes.
   bool has_tma_output;
   bool stores_by_tma;
-  /// No other block reads the same weights later.
+  /// No block reads the same weights much later than the first.
   bool reads_weights_once;
   /// The scales of each four tokens, the last four too, are one aligned run.
   bool has_scale_runs;

@@ -53,12 +53,15 @@ int blocks_by_registers(const Plan& plan) {
 }
 
 Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem) {
+  // A band's activations must stay in L2 beside the weights that pass through.
+  const int64_t token_bytes = int64_t{problem.k} * (is_decoding(problem.summing) ? 2 : 1);
   return {.instance = instance,
           .rows = rows,
           .stages_input = stages_input,
           .summing = problem.summing,
           .has_final_scales = problem.has_final_scales,
-          .row_bytes = problem.row_bytes};
+          .row_bytes = problem.row_bytes,
+          .band_tokens = token_bytes > 8192 ? 1024 : 2048};
 }
 
 // Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
@@ -148,7 +151,7 @@ void add_storing_plans(std::vector<Plan>& plans, Plan plan, const Problem& probl
   if (plan.tile().rolls) {
     // The first band is as low as keeps every block busy, and is all that must be started ahead.
     const int wave_tokens = ceil_div(resident, ceil_div(problem.n, plan.rows)) * plan.tile().tokens;
-    plan.band_tokens = round_up(std::max(wave_tokens, plan.band_tokens / 2), unit_tokens);
+    plan.band_tokens = round_up(std::max(wave_tokens, 1024), unit_tokens);
     plan.head_tokens = std::min(plan.band_tokens, problem.m);
   }
   plan.is_persistent = true;

@@ -94,8 +94,7 @@ constexpr std::array kTiles = [] {
 
       {kTiled, 256, 112, kInt8Throughout}, {kTiled, 256, 128, kInt8Throughout},
 
-      {kTiled, 128, 64, kE4M3, true}, {kTiled, 128, 128, kE4M3, true}, {kTiled, 128, 192, kE4M3, true},
-      {kTiled, 256, 112, kE4M3, true}, {kTiled, 256, 128, kE4M3, true},
+      {kTiled, 128, 192, kE4M3, true}, {kTiled, 256, 128, kE4M3, true},
 
       {kWeightOnly, 8, 128, kDecodingUInt4}, {kWeightOnly, 16, 128, kDecodingE2M1},
       {kWeightOnly, 32, 128, kDecodingUInt4}, {kWeightOnly, 64, 128, kDecodingE2M1},

@@ -43,14 +43,7 @@ class DecodingMultiplier {
       const int own_row = fragment_row(strip) < p.rows ? fragment_row(strip) : 0;
       units_[strip] = shared + layout.weights_offset() + own_row * layout.row_bytes;
       const int row = min(first_row + own_row, packed.padded_rows - kFragmentRows) + lane_index() / 4;
-      const auto* scales = reinterpret_cast<const float*>(p.packed_weights + packed.row_scales()) + row;
-      row_scales_[strip] = {scales[0], scales[8]};
-      const uint8_t* zeros = p.packed_weights + packed.row_zeros() + row;
-#pragma unroll
-      for (auto& group : groups_[strip]) {
-        group.set_scales({1, 1});
-        group.set_zeros(zeros[0] | zeros[8] << 8);
-      }
+      row_scales_[strip] = read_rows<S::kCoding>(groups_[strip], p.packed_weights, packed, row);
     }
   }
 
