@@ -119,6 +119,10 @@ struct Producer {
   OptionalTensor weight;
   double eps;
   OptionalTensor residual;
+
+  [[nodiscard]] std::string_view operation() const {
+    return is_silu_mul ? "silu_mul_quantize" : weight ? "rms_norm_quantize" : "quantize";
+  }
 };
 
 struct Rule {
@@ -134,9 +138,7 @@ struct Rule {
 };
 
 void quantize_out(const Tensor& x, const Producer& producer, const Rule& rule, const Quantized& out) {
-  const std::string_view operation = producer.is_silu_mul ? "silu_mul_quantize"
-                                     : producer.weight    ? "rms_norm_quantize"
-                                                          : "quantize";
+  const std::string_view operation = producer.operation();
   Temporaries temporaries;
   QuantizeOptions options{.scale = temporaries.readable({operation, "scale"}, rule.scale),
                           .scale_floor = temporaries.readable({operation, "scale_floor"}, rule.scale_floor),
@@ -155,6 +157,21 @@ void quantize_out(const Tensor& x, const Producer& producer, const Rule& rule, c
   ops::quantize(floats,
                 out.encoding.of(result, view_of(result.codes(), out.codes), view_of(result.scales(), out.scales)),
                 options, context_on(floats.device), temporaries.workspace_on(floats.device));
+}
+
+std::tuple<Tensor, Tensor> quantize_with(const Tensor& x, const Producer& producer, const Rule& rule,
+                                         const Encoding& encoding, ScalarType scale_dtype, int64_t column_multiple) {
+  const Argument input{producer.operation(), "x"};
+  const Device device = device_of(input, x);
+  const Format format = format_of(encoding.format);
+  Extents shape(shape_of(input, x));
+  if (producer.is_silu_mul) shape.from_end(1) /= 2;
+  const Extents blocks = ops::scales_shape(shape.shape(), format, static_cast<ScaleLayout>(encoding.layout));
+  const DType stored = dtype_of({input.operation, "scale_dtype"}, scale_dtype);
+  const Quantized out{allocate(shape.shape(), ops::code_dtype(format), device).tensor,
+                      allocate_scales(blocks.shape(), stored, device, column_multiple), encoding};
+  quantize_out(x, producer, rule, out);
+  return {out.codes, out.scales};
 }
 
 Tensor dequantize(const Quantized& q, ScalarType dtype) {
@@ -293,6 +310,8 @@ STABLE_TORCH_LIBRARY(octad, library) {
                               ", Tensor? bias, bool batch_invariant";
   const std::string packed = " packed, int rows, int cols, int format";
   define("quantize(Tensor x, int format) -> (Tensor, Tensor)");
+  define("quantize_with(Tensor x, " + producer + ", " + rule + ", " + Encoding::schema("out") +
+         ", ScalarType scale_dtype, int column_multiple) -> (Tensor, Tensor)");
   define("quantize_out(Tensor x, " + producer + ", " + rule + ", Tensor(b!) out, Tensor(c!) out_scales, " +
          Encoding::schema("out") + ") -> ()");
   define("dequantize(" + Quantized::schema("q") + ", ScalarType dtype) -> Tensor");
@@ -317,6 +336,7 @@ STABLE_TORCH_LIBRARY(octad, library) {
 // One kernel for all devices: the core picks the back end, and refuses a mixture.
 STABLE_TORCH_LIBRARY_IMPL(octad, CompositeExplicitAutograd, library) {
   library.impl("quantize", boxed<quantize>);
+  library.impl("quantize_with", boxed<quantize_with>);
   library.impl("quantize_out", boxed<quantize_out>);
   library.impl("dequantize", boxed<dequantize>);
   library.impl("convert", boxed<convert>);

@@ -51,6 +51,17 @@ TensorView contiguous_view(void* data, Shape shape, DType dtype, Device device) 
   return view;
 }
 
+Tensor empty_strided(Shape shape, Shape strides, DType dtype, Device device) {
+  const int32_t kind = device.kind == DeviceKind::kCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(),
+                               shim_dtypes()[static_cast<size_t>(dtype)], kind, device.index, &handle) != 0) {
+    throw DeviceError("out of memory on " + name(device) + " for " + std::string(name(dtype)) + " " +
+                      ops::describe(shape));
+  }
+  return Tensor(handle);
+}
+
 }  // namespace
 
 Shape shape_of(const Argument& argument, const Tensor& tensor) {
@@ -91,16 +102,20 @@ std::optional<TensorView> view_of(const Argument& argument, const OptionalTensor
 Operand allocate(Shape shape, DType dtype, Device device) {
   Extents strides(shape);
   fill_contiguous_strides(shape, strides.begin());
-  const int32_t kind = device.kind == DeviceKind::kCuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.begin(),
-                               shim_dtypes()[static_cast<size_t>(dtype)], kind, device.index, &handle) != 0) {
-    throw DeviceError("out of memory on " + name(device) + " for " + std::string(name(dtype)) + " " +
-                      ops::describe(shape));
-  }
-  Tensor tensor(handle);
+  Tensor tensor = empty_strided(shape, strides.shape(), dtype, device);
   const TensorView view = contiguous_view(tensor.data_ptr(), shape, dtype, device);
   return {std::move(tensor), view};
+}
+
+Tensor allocate_scales(Shape shape, DType dtype, Device device, int64_t column_multiple) {
+  if (column_multiple <= 0 || shape.size() < 2) return allocate(shape, dtype, device).tensor;
+  Extents transposed(shape);
+  transposed.from_end(1) = round_up(shape[shape.size() - 2], column_multiple);
+  transposed.from_end(2) = shape.back();
+  Extents strides(shape);
+  fill_contiguous_strides(transposed.shape(), strides.begin());
+  std::swap(strides.from_end(1), strides.from_end(2));
+  return empty_strided(shape, strides.shape(), dtype, device);
 }
 
 TensorView Temporaries::readable(const Argument& argument, const Tensor& tensor) {

@@ -38,6 +38,9 @@ std::optional<TensorView> view_of(const Argument& argument, const OptionalTensor
 /// A contiguous tensor, not initialized.
 Operand allocate(Shape shape, DType dtype, Device device);
 
+/// Contiguous too if `column_multiple` is 0; else column-major, with columns padded to a multiple of that many rows.
+Tensor allocate_scales(Shape shape, DType dtype, Device device, int64_t column_multiple);
+
 /// The temporary tensors of one call. They are freed with it, and torch's allocator hands their memory only to later
 /// work on the same stream.
 class Temporaries {

@@ -58,15 +58,21 @@ def scales_shape(shape: Sequence[int], format: Format, layout: str = "row") -> l
     return [*shape[:-2], rows, ceil_div(cols, WORD_COLS) if layout == "packed" else cols]
 
 
-def empty_scales(shape: Sequence[int], layout: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`shape` is that of the scales."""
-    if layout not in ("column", "tma", "packed"):
+def column_multiple(layout: str, dtype: torch.dtype) -> int:
+    """Each column of scales is padded to a multiple of this many rows; 0 if they are not stored by columns."""
+    return TMA_ALIGNMENT_BYTES // dtype.itemsize if layout in ("tma", "packed") else 1 if layout == "column" else 0
+
+
+def empty_scales(shape: Sequence[int], multiple: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`shape` is that of the scales, and `multiple` their `column_multiple`."""
+    if multiple == 0:
         return torch.empty(shape, dtype=dtype, device=device)
-    *batch, rows, cols = shape
-    multiple = 1 if layout == "column" else TMA_ALIGNMENT_BYTES // dtype.itemsize
-    # The padding after the last column is allocated too, since a TMA box may read it.
-    columns = torch.empty((*batch, cols, ceil_div(rows, multiple) * multiple), dtype=dtype, device=device)
-    return (columns if layout == "column" else columns.narrow(-1, 0, rows)).transpose(-1, -2)
+    strides = [1, torch.sym_max(ceil_div(shape[-2], multiple) * multiple, 1)]
+    stride = strides[1] * torch.sym_max(shape[-1], 1)
+    for size in reversed(shape[:-2]):
+        strides = [stride, *strides]
+        stride = stride * torch.sym_max(size, 1)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def check_strides(operation: str, scales: Tensor, layout: str) -> None:
@@ -74,6 +80,6 @@ def check_strides(operation: str, scales: Tensor, layout: str) -> None:
     if layout not in ("column", "tma") or scales.numel() == 0:
         return
     rows, cols = scales.shape[-2:]
-    multiple = 1 if layout == "column" else TMA_ALIGNMENT_BYTES // scales.dtype.itemsize
+    multiple = column_multiple(layout, scales.dtype)
     if (rows > 1 and scales.stride(-2) != 1) or (cols > 1 and scales.stride(-1) % multiple != 0):
         refuse(operation, "scales", f"the strides of the scale layout {layout}", list(scales.stride()))

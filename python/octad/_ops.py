@@ -1,6 +1,6 @@
 """The operators of bindings/torch/operators.cpp, and the fake implementations by which torch.compile traces them.
 
-The results that operators allocate are always contiguous, whatever the inputs' strides, and so are these.
+The results that operators allocate have the same strides whatever the inputs' strides are, and so have these.
 """
 
 import re
@@ -14,7 +14,7 @@ from torch import Tensor
 from octad import _native
 from octad._checks import check_device
 from octad._format import Format, code_dtype, scale_dtypes
-from octad._layout import scales_shape
+from octad._layout import LAYOUTS, empty_scales, scales_shape
 
 _REFUSAL = re.compile(r"([\w.]+: )+expected .*, got ")
 
@@ -58,9 +58,18 @@ def _empty_quantized(
     return like.new_empty(shape, dtype=code_dtype(format)), scales
 
 
+def _empty_in_layout(t: SimpleNamespace) -> tuple[Tensor, Tensor]:
+    format = Format(_native.spelling_of(t.out_format))
+    layout = next(name for name, number in LAYOUTS.items() if number == t.out_layout)
+    shape = [*t.x.shape[:-1], t.x.shape[-1] // 2 if t.is_silu_mul else t.x.shape[-1]]
+    scales = empty_scales(scales_shape(shape, format, layout), t.column_multiple, t.scale_dtype, t.x.device)
+    return t.x.new_empty(shape, dtype=code_dtype(format)), scales
+
+
 quantize: Callable[..., tuple[Tensor, Tensor]] = _operator(
     "quantize", "quantize", "x", lambda t: _empty_quantized(t.x, list(t.x.shape), t.format)
 )
+quantize_with: Callable[..., tuple[Tensor, Tensor]] = _operator("quantize_with", "quantize", "x", _empty_in_layout)
 quantize_out: Callable[..., None] = _operator("quantize_out", "quantize", "x")
 dequantize: Callable[..., Tensor] = _operator(
     "dequantize", "dequantize", "q", lambda t: t.q.new_empty(t.q.shape, dtype=t.dtype)
@@ -83,6 +92,7 @@ unpack: Callable[..., tuple[Tensor, Tensor]] = _operator(
 
 # Codes have no gradient. The products keep torch's default, which warns when a backward pass reaches them.
 _library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
+_library.impl("quantize_with", torch.library.fallthrough_kernel, "Autograd")
 
 
 def note_writes(*tensors: Tensor | None) -> None:

@@ -151,11 +151,12 @@ class QTensor:
             refuse("narrow", "start", f"a multiple of {extent}, where a block of {self._format} begins", start)
         first, count = start // extent, ceil_div(length, extent)
         unit = self._blocks_stored_together(dim - rank)
+        whole_units = f"a multiple of {unit * extent} in the scale layout {self._scale_layout}"
+        if first % unit != 0 and length != 0:
+            refuse("narrow", "start", whole_units, start)
         # Writing to a view that ended inside a word or a tile would pad over the scales that follow.
-        ends_inside = (first + count) % unit != 0 and first + count != ceil_div(size, extent)
-        if length != 0 and (first % unit != 0 or ends_inside):
-            expected = f"a range cut at multiples of {unit * extent}, for the scale layout {self._scale_layout}"
-            refuse("narrow", "start and length", expected, f"{start} and {length}")
+        if count % unit != 0 and first + count != ceil_div(size, extent):
+            refuse("narrow", "length", f"the rest or {whole_units}", length)
         scales = self._scales.narrow(dim, first // unit, ceil_div(count, unit))
         is_shifted = dim == rank - 2 and first * scales.dtype.itemsize % _layout.TMA_ALIGNMENT_BYTES != 0
         return QTensor(
@@ -178,9 +179,7 @@ class QTensor:
     def _blocks_stored_together(self, dim_from_end: int) -> int:
         """Refuses a dimension along which no view of the scales has their layout."""
         if self._scale_layout == "expert" or (self._scale_layout == "swizzled" and dim_from_end == -1):
-            expected = (
-                f"one along which the scale layout {self._scale_layout} can be cut; use .to(scale_layout='row') first"
-            )
+            expected = f"one along which the scale layout {self._scale_layout} can be cut"
             refuse("narrow", "dim", expected, dim_from_end + len(self.shape))
         if self._scale_layout == "swizzled" and dim_from_end == -2:
             return _layout.TILE_ROWS
@@ -191,7 +190,8 @@ class QTensor:
         scales = self._scales
         if scales.device != codes.device:
             # torch would close the gaps between aligned columns.
-            scales = _layout.empty_scales(scales.shape, self._scale_layout, scales.dtype, codes.device).copy_(scales)
+            multiple = _layout.column_multiple(self._scale_layout, scales.dtype)
+            scales = _layout.empty_scales(scales.shape, multiple, scales.dtype, codes.device).copy_(scales)
         offsets, row_counts = (None if t is None else t.to(codes.device) for t in (self._offsets, self._row_counts))
         return QTensor(codes, scales, self._format, self._scale_layout, offsets, row_counts)
 
@@ -208,8 +208,8 @@ class QTensor:
             dtype = self._scales.dtype if keeps else dtypes[0]
         check_dtype("to", "scale_dtype", dtype, dtypes)
         shape = _one_matrix(self.shape) if self._shares_scale() and format.block == _WHOLE else self.shape
-        device = self._codes.device
-        scales = _layout.empty_scales(_layout.scales_shape(shape, format, layout), layout, dtype, device)
+        device, multiple = self._codes.device, _layout.column_multiple(layout, dtype)
+        scales = _layout.empty_scales(_layout.scales_shape(shape, format, layout), multiple, dtype, device)
         codes = torch.empty(self.shape, dtype=code_dtype(format), device=device) if recodes else self._codes
         result = QTensor(codes, scales, format, layout, offsets, row_counts)
         _ops.convert(*self._arguments(), codes if recodes else None, *result._arguments()[1:])

@@ -1,6 +1,5 @@
 """The quantizer, alone and behind its two producers."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypedDict
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from octad import _layout, _ops
 from octad._checks import as_scale, check_dtype, check_number, check_tensor, check_type, refuse
-from octad._format import Format, as_format, code_dtype, handle_of
+from octad._format import Format, as_format, handle_of
 from octad._norm import check_norm
 from octad._qtensor import QTensor
 
@@ -58,7 +57,7 @@ def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[Quant
         x = x.dequantize()
     check_tensor("quantize", "x", x)
     if options:
-        return _quantize("quantize", x, x.shape, format, (False, None, 0.0, None), options)
+        return _quantize("quantize", x, format, (False, None, 0.0, None), options)
     format = as_format("quantize", "format", format)
     codes, scales = _ops.quantize(x, handle_of(format))
     return QTensor(codes, scales, format)
@@ -66,10 +65,8 @@ def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[Quant
 
 def silu_mul_quantize(x: Tensor, format: Format | str, **options: "Unpack[QuantizeOptions]") -> QTensor:
     """Quantizes `silu(gate) * up` of `x = [gate, up]`, both steps rounded to its dtype. Takes `quantize`'s keywords."""
-    operation = "silu_mul_quantize"
-    check_tensor(operation, "x", x)
-    shape = [*x.shape[:-1], x.shape[-1] // 2] if x.dim() else []
-    return _quantize(operation, x, shape, format, (True, None, 0.0, None), options)
+    check_tensor("silu_mul_quantize", "x", x)
+    return _quantize("silu_mul_quantize", x, format, (True, None, 0.0, None), options)
 
 
 def rms_norm_quantize(
@@ -84,32 +81,39 @@ def rms_norm_quantize(
     """Quantizes `rms_norm(x, weight, eps=eps, residual=residual)`. Takes `quantize`'s keywords."""
     operation = "rms_norm_quantize"
     check_norm(operation, x, weight, eps, residual)
-    q = _quantize(operation, x, x.shape, format, (False, weight, eps, residual), options)
+    q = _quantize(operation, x, format, (False, weight, eps, residual), options)
     _ops.note_writes(residual)
     return q
 
 
 def _quantize(
-    operation: str, x: Tensor, shape: Sequence[int], format: Format | str, producer: _Producer, options: QuantizeOptions
+    operation: str, x: Tensor, format: Format | str, producer: _Producer, options: QuantizeOptions
 ) -> QTensor:
     for keyword in options:
         if keyword not in _KEYWORDS:
             raise TypeError(f"{operation}() got an unexpected keyword argument {keyword!r}")
-    if len(shape) == 0:
-        refuse(operation, "x", "at least 1 dimension", "shape []")
     format = as_format(operation, "format", format)
-    given = options.get("out")
-    if given is None:
-        out = _new_output(operation, shape, x.device, format, options)
-    else:
-        out = _checked_output(operation, given, format, options)
-    row_counts = None if out.scale_layout == "expert" else options.get("row_counts")
+    row_counts, out = options.get("row_counts"), options.get("out")
     if row_counts is not None:
         check_tensor(operation, "row_counts", row_counts, _layout.INDEX_DTYPES)
-    _ops.quantize_out(x, *producer, *_rule(operation, x.device, options), row_counts, *out._arguments())
-    if given is not None:
-        _ops.note_writes(given.codes, given.scales)
-    return out
+    inputs = (x, *producer, *_rule(operation, x.device, options))
+    if out is not None:
+        _check_output(operation, out, format, options)
+        _ops.quantize_out(*inputs, row_counts, *out._arguments())
+        _ops.note_writes(out.codes, out.scales)
+        return out
+
+    layout, dtype, offsets = options.get("scale_layout"), options.get("scale_dtype"), options.get("offsets")
+    layout = "row" if layout is None else layout
+    row_counts, expert_rows = (None, row_counts) if layout == "expert" else (row_counts, None)
+    _layout.check_layout(operation, format, layout, x.dim())
+    _layout.check_experts(operation, layout, offsets, expert_rows)
+    dtypes = _layout.stored_dtypes(format, layout)
+    dtype = dtypes[0] if dtype is None else dtype
+    check_dtype(operation, "scale_dtype", dtype, dtypes)
+    encoding = (handle_of(format), _layout.LAYOUTS[layout], offsets, expert_rows)
+    codes, scales = _ops.quantize_with(*inputs, row_counts, *encoding, dtype, _layout.column_multiple(layout, dtype))
+    return QTensor(codes, scales, format, layout, offsets, expert_rows)
 
 
 def _rule(operation: str, device: torch.device, options: QuantizeOptions) -> tuple[object, ...]:
@@ -126,23 +130,7 @@ def _rule(operation: str, device: torch.device, options: QuantizeOptions) -> tup
     return scale, scale_floor, amax_floor, amax_cap, truncate, skip_non_finite
 
 
-def _new_output(
-    operation: str, shape: Sequence[int], device: torch.device, format: Format, options: QuantizeOptions
-) -> QTensor:
-    layout, dtype, offsets = options.get("scale_layout"), options.get("scale_dtype"), options.get("offsets")
-    layout = "row" if layout is None else layout
-    row_counts = options.get("row_counts") if layout == "expert" else None
-    _layout.check_layout(operation, format, layout, len(shape))
-    _layout.check_experts(operation, layout, offsets, row_counts)
-    dtypes = _layout.stored_dtypes(format, layout)
-    dtype = dtypes[0] if dtype is None else dtype
-    check_dtype(operation, "scale_dtype", dtype, dtypes)
-    codes = torch.empty(shape, dtype=code_dtype(format), device=device)
-    scales = _layout.empty_scales(_layout.scales_shape(shape, format, layout), layout, dtype, device)
-    return QTensor(codes, scales, format, layout, offsets, row_counts)
-
-
-def _checked_output(operation: str, out: QTensor, format: Format, options: QuantizeOptions) -> QTensor:
+def _check_output(operation: str, out: QTensor, format: Format, options: QuantizeOptions) -> None:
     """Refuses the keywords that `out` contradicts, or has settled."""
     check_type(operation, "out", out, QTensor, "a QTensor")
     if out.format != format:
@@ -156,4 +144,3 @@ def _checked_output(operation: str, out: QTensor, format: Format, options: Quant
         refuse(operation, "offsets", "none beside out", "some")
     if out.scale_layout == "expert" and options.get("row_counts") is not None:
         refuse(operation, "row_counts", "none beside out in the scale layout expert", "some")
-    return out

@@ -118,7 +118,7 @@ class Request {
     }
     if (!options_.scale) return;
     const char* expected = "none beside a static scale";
-    if (options_.scale_floor) argument("scale_floor").refuse(expected, "a tensor");
+    if (options_.scale_floor) argument("scale_floor").refuse(expected, "one");
     if (std::isfinite(cap)) argument("amax_cap").refuse(expected, describe(cap));
     if (floor != kSmallestAmax) argument("amax_floor").refuse(expected, describe(floor));
   }
