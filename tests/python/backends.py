@@ -1,5 +1,6 @@
 """The kernel families, and the three ways to ask any of them for a product."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor
 import octad
 import reference
 from octad import QTensor
-from reference import GROUPS
 
 # `matmul` on floats, `matmul` on quantized activations, and a layer.
 WAYS = ("floats", "codes", "layer")
+
+
+def activations_for(w: QTensor) -> str:
+    """The format that schemes pair with such weights: the same, but with blocks of one row."""
+    return re.sub(r":\d+x", ":1x", str(w.format))
 
 
 @dataclass(frozen=True)
@@ -19,29 +24,38 @@ class Backend:
     name: str
     device: torch.device
 
-    @property
-    def has_fp8_arithmetic(self) -> bool:
-        return self.name == "sm90"
+    def has_arithmetic(self, format: object) -> bool:
+        element = reference.parts(format)[0]
+        return element == "int8" or (element == "e4m3" and self.name == "sm90")
 
-    def activations(self, way: str, x: Tensor) -> Tensor | QTensor:
-        """What `multiply(way, x, ...)` multiplies the weights by."""
-        is_quantized = way == "codes" or (way == "layer" and self.has_fp8_arithmetic)
-        return reference.quantize(x, GROUPS) if is_quantized else x
+    def layer_input(self, x: Tensor, format: str, **options: object) -> Tensor | QTensor:
+        """What a layer with such activations multiplies its weights by. Its blocks tile all rows as one matrix."""
+        return reference.quantize(as_rows(x), format, **options) if self.has_arithmetic(format) else as_rows(x)
+
+    def activations(self, way: str, x: Tensor, w: QTensor) -> Tensor | QTensor:
+        """What `multiply(way, x, w)` multiplies the weights by."""
+        if way == "layer":
+            return self.layer_input(x, activations_for(w))
+        return reference.quantize(x, activations_for(w)) if way == "codes" else x
 
     def assert_product(self, y: Tensor, a: Tensor | QTensor, w: QTensor, bias: Tensor | None = None) -> None:
         """Checks the result of `matmul(a, w, bias)`."""
-        on_fp8_cores = self.has_fp8_arithmetic and isinstance(a, QTensor)
+        on_fp8_cores = isinstance(a, QTensor) and a.format.element == "e4m3" and self.has_arithmetic(a.format)
         c = reference.FP8_TENSOR_CORES if on_fp8_cores else reference.FLOAT32_SUMS
         assert y.device == self.device
         reference.assert_within_bound(y, a, w, bias, c=c)
 
     def assert_result(self, way: str, y: Tensor, x: Tensor, w: QTensor, bias: Tensor | None = None) -> None:
         """Checks the result of `multiply(way, x, w, bias)`."""
-        assert y.dtype == x.dtype
-        self.assert_product(y, self.activations(way, x), w, bias)
+        assert (y.dtype, y.shape[:-1]) == (x.dtype, x.shape[:-1])
+        self.assert_product(as_rows(y) if way == "layer" else y, self.activations(way, x, w), w, bias)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def multiply(way: str, x: Tensor, w: QTensor, bias: Tensor | None = None) -> Tensor:
     if way == "layer":
-        return octad.nn.Linear(w, bias, GROUPS)(x)
-    return octad.matmul(octad.quantize(x, GROUPS) if way == "codes" else x, w, bias, out_dtype=x.dtype)
+        return octad.nn.Linear(w, bias, activations_for(w))(x)
+    return octad.matmul(octad.quantize(x, activations_for(w)) if way == "codes" else x, w, bias, out_dtype=x.dtype)

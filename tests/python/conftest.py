@@ -1,6 +1,7 @@
 """Fixtures that run a test on each back end. Cases that need a GPU carry the `gpu` marker."""
 
 import os
+import platform
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("backends", "reference")
+pytest.register_assert_rewrite("backends", "layouts", "reference")
 
 import octad  # noqa: E402
 import tiny_models  # noqa: E402
@@ -32,7 +33,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
-VECTOR_ISAS = ["avx2", "avx512"]
+VECTOR_ISAS = ["neon"] if platform.machine() == "aarch64" else ["avx2", "avx512", "amx"]
 GPU_ARCHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
 
 

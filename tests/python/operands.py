@@ -7,6 +7,8 @@ import reference
 from octad import QTensor
 from reference import BLOCKS
 
+UNWRITTEN = 0x55
+
 
 def floats(*shape: int, device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Normal values whose size varies by row and by group of 128, so that a misplaced scale shows."""
@@ -17,14 +19,28 @@ def floats(*shape: int, device: torch.device | str, dtype: torch.dtype = torch.b
 def weights(n: int, k: int, *, device: torch.device | str, format: str = BLOCKS) -> QTensor:
     """Codes of normal values, under scales that differ from block to block."""
     q = reference.quantize(torch.randn(n, k, device=device), format)
+    if q.scales.dtype == torch.uint8:
+        return QTensor.from_codes(q.codes, q.scales + torch.randint_like(q.scales, 2), format)
     return QTensor.from_codes(q.codes, q.scales * (torch.rand_like(q.scales) * 1.5 + 0.5), format)
 
 
 def from_numbers(codes: Tensor, scales: Tensor | float, format: str = BLOCKS) -> QTensor:
-    """`codes` are floats that E4M3 holds exactly; one number may stand for all the scales."""
+    """`codes` are floats that the format's element holds exactly; one number may stand for all the scales."""
     if not isinstance(scales, Tensor):
-        scales = torch.full_like(reference.quantize(codes, format).scales, scales)
-    return QTensor.from_codes(codes.to(torch.float8_e4m3fn), scales, format)
+        scales = torch.full_like(reference.quantize(codes, format).scales, scales, dtype=torch.float32)
+    return QTensor.from_codes(codes.to(reference.ELEMENTS[reference.parts(format)[0]][0]), scales, format)
+
+
+def unwritten(*shape: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Every byte is `UNWRITTEN`."""
+    *outer, last = shape
+    return torch.full((*outer, last * dtype.itemsize), UNWRITTEN, dtype=torch.uint8, device=device).view(dtype)
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    return bool(
+        (tensor.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) == UNWRITTEN).all()
+    )
 
 
 def embedded(tensor: Tensor, *, offset: int, row_gap: int, step: int = 1) -> Tensor:

@@ -5,21 +5,21 @@ import torch
 
 import octad
 import operands
-from backends import WAYS, multiply
-from reference import GROUPS, assert_same_bits
+from backends import WAYS, activations_for, multiply
+from reference import BLOCKS, GROUPS, SCHEMES, assert_same_bits
 
 each_way = pytest.mark.parametrize("way", WAYS)
 
 
 @each_way
 @pytest.mark.parametrize("m", [1, 33, 200])
-def test_twenty_calls_give_the_same_bits(fast_backend, way, m):
+@pytest.mark.parametrize("format", [BLOCKS, "e4m3:tensor", "int8:128x128"])
+def test_twenty_calls_give_the_same_bits(fast_backend, way, m, format):
     # float32 outputs, since rounding to 16 bits would hide most changes in the order of a sum.
     x = operands.floats(m, 2064, device=fast_backend.device, dtype=torch.float32)
-    w = operands.weights(136, 2064, device=fast_backend.device)
-    first = multiply(way, x, w)
-    for _ in range(19):
-        assert_same_bits(multiply(way, x, w), first)
+    w = operands.weights(136, 2064, device=fast_backend.device, format=format)
+    results = torch.stack([multiply(way, x, w) for _ in range(20)])
+    assert_same_bits(results, results[0].expand_as(results))
 
 
 @each_way
@@ -37,10 +37,35 @@ def test_a_row_does_not_depend_on_its_batch(fast_backend, way, dtype, n, k):
         assert_same_bits(multiply(way, x[rows], w, bias), whole[rows])
 
 
-@each_way
+@pytest.mark.parametrize("format", [*list(SCHEMES.values())[1:], "e4m3:64x64", "mxfp8"])
 @pytest.mark.usefixtures("batch_invariant")
-def test_a_row_does_not_depend_on_the_number_of_threads(way):
-    x, w = operands.floats(40, 1040, device="cpu", dtype=torch.float32), operands.weights(520, 1040, device="cpu")
+def test_nor_does_it_in_another_scheme(fast_backend, format):
+    device = fast_backend.device
+    x = operands.floats(2048, 4112, device=device, dtype=torch.float32)
+    w, bias = operands.weights(136, 4112, device=device, format=format), operands.floats(136, device=device)
+    layer = octad.nn.Linear(w, bias, activations_for(w), input_scale=0.02 if "tensor" in format else None)
+    whole = layer(x)
+    for m in (1, 8, 32, 33, 129, 2048):
+        rows = torch.randperm(2048, device=device)[:m]
+        assert_same_bits(layer(x[rows]), whole[rows])
+
+
+@pytest.mark.parametrize("width", [576, 7168])
+@pytest.mark.usefixtures("batch_invariant")
+def test_nor_does_a_normed_row(fast_backend, width):
+    x = operands.floats(700, width, device=fast_backend.device, dtype=torch.float32)
+    normed, q = octad.rms_norm(x, x[0]), octad.rms_norm_quantize(x, x[0], GROUPS)
+    for m in (1, 33):
+        assert_same_bits(octad.rms_norm(x[-m:], x[0]), normed[-m:])
+        assert_same_bits(octad.rms_norm_quantize(x[-m:], x[0], GROUPS), q.narrow(0, -m, m))
+
+
+@each_way
+@pytest.mark.parametrize("format", [BLOCKS, "int8:row"])
+@pytest.mark.usefixtures("batch_invariant")
+def test_a_row_does_not_depend_on_the_number_of_threads(way, format):
+    x = operands.floats(40, 1040, device="cpu", dtype=torch.float32)
+    w = operands.weights(520, 1040, device="cpu", format=format)
     expected = multiply(way, x, w)
     threads = torch.get_num_threads()
     try:

@@ -5,32 +5,45 @@ import torch
 
 import octad
 import operands
-from reference import BLOCKS, GROUPS, assert_same_bits
-
-
-def every_operation(x, w, layer):
-    a = octad.quantize(x, GROUPS)
-    blocks = octad.quantize(x, BLOCKS)
-    uneven_rows = x.view(2, -1, x.shape[-1]).transpose(0, 1)
-    return [a, blocks, a.dequantize(), octad.matmul(a, w), octad.matmul(x, w), layer(x), layer(uneven_rows)]
+from calls import EveryOperation
+from reference import GROUPS, assert_same_bits
 
 
 def problem(device, m):
-    w = operands.weights(256, 256, device=device)
-    return operands.floats(m, 256, device=device), w, octad.nn.Linear(w, operands.floats(256, device=device), GROUPS)
+    """The input's rows are not evenly spaced, so products copy it."""
+    return operands.floats(2, m // 2, 256, device=device).transpose(0, 1), EveryOperation(device)
 
 
 @pytest.mark.parametrize("m", [4, 300])
 def test_replay_reads_the_new_input(gpu_backend, m):
-    x, w, layer = problem(gpu_backend.device, m)
+    x, every_operation = problem(gpu_backend.device, m)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = every_operation(x, w, layer)
+        captured = every_operation(x)
     for _ in range(2):
-        x.copy_(operands.floats(m, 256, device=x.device))
+        x.copy_(operands.floats(*x.shape, device=x.device))
         graph.replay()
-        for replayed, eager in zip(captured, every_operation(x, w, layer), strict=True):
+        for replayed, eager in zip(captured, every_operation(x), strict=True):
             assert_same_bits(replayed, eager)
+
+
+def test_replay_reads_new_counts_offsets_and_scales(gpu):
+    x, scale = operands.floats(2, 8, 256, device=gpu), torch.ones(1, device=gpu)
+    counts, offsets = torch.tensor([8, 8], device=gpu), torch.tensor([0, 1, 8], device=gpu)
+    layer = octad.nn.Linear(operands.weights(8, 256, device=gpu, format="int8:row"), None, "int8:tensor", input_scale=1)
+
+    def run():
+        masked = octad.quantize(x, GROUPS, scale=scale, row_counts=counts, out=octad.quantize(x, GROUPS))
+        return masked, octad.quantize(x[0], GROUPS, scale_layout="expert", offsets=offsets), layer(x)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = run()
+    counts[0], offsets[1], scale[0] = 3, 5, 0.01
+    layer.load_state_dict({"input_scale": torch.tensor(0.02)}, strict=False)
+    graph.replay()
+    for replayed, eager in zip(captured, run(), strict=True):
+        assert_same_bits(replayed, eager)
 
 
 FIRST_CALL_CAPTURED = """
@@ -75,14 +88,15 @@ def test_a_graph_sees_reloaded_weights(gpu_backend):
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_call_synchronizes(gpu_backend):
-    x, w, layer = problem(gpu_backend.device, 4)
-    expected = every_operation(x, w, layer)
+    x, every_operation = problem(gpu_backend.device, 4)
+    expected = every_operation(x)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        layer = octad.nn.Linear(w, layer.bias, GROUPS)
-        layer.load(w)
-        layer.load_state_dict(layer.state_dict())
-        results = every_operation(x, w, layer)
+        layers, w = every_operation.layers, every_operation.w
+        layers[0] = octad.nn.Linear(w, layers[0].bias, GROUPS)
+        layers[0].load(w)
+        layers.load_state_dict(layers.state_dict())
+        results = every_operation(x)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     for result, before in zip(results, expected, strict=True):
@@ -92,12 +106,12 @@ def test_no_call_synchronizes(gpu_backend):
 def test_work_goes_to_the_tensors_gpu(gpu_backend):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    x, w, layer = problem(gpu_backend.device, 4)
-    expected = every_operation(x, w, layer)
+    x, every_operation = problem(gpu_backend.device, 4)
+    expected = every_operation(x)
     with pytest.raises(ValueError, match="x: expected device cuda:0, got cuda:1"):
-        layer(x.to("cuda:1"))
-    results = every_operation(x.to("cuda:1"), w.to("cuda:1"), layer.to("cuda:1"))
+        every_operation.layers[0](x.to("cuda:1"))
+    results = every_operation.move("cuda:1")(x.to("cuda:1"))
     assert torch.cuda.current_device() == 0
-    assert results[-1].device == torch.device("cuda:1")
+    assert results[1].device == torch.device("cuda:1")
     for result, on_first in zip(results, expected, strict=True):
         assert_same_bits(result, on_first)

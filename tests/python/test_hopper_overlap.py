@@ -10,6 +10,7 @@ import torch
 
 import octad
 import operands
+from backends import activations_for
 from octad import QTensor
 from reference import BLOCKS, GROUPS, assert_same_bits
 
@@ -128,6 +129,60 @@ def test_a_layer_runs_straight_after_load_and_just_before_the_next(gpu, tokens):
         pause()
         layer.load(weights[1 - variant])
         return y
+
+    check_chain(chain)
+
+
+@pytest.mark.parametrize("format", ["e4m3:row", "e4m3:tensor", "int8:row", "int8:128x128"])
+def test_each_scheme_waits_for_its_input_and_frees_its_workspace_late(gpu, tokens, format):
+    x = operands.floats(tokens, WIDTH, device=gpu)
+    w = operands.weights(WIDTH, WIDTH, device=gpu, format=format)
+    layer, writer = octad.nn.Linear(w, None, activations_for(w)), SlowWriter(tokens, WIDTH, gpu)
+
+    def chain(variant, pause):
+        writer.write(variant, x)
+        y = x
+        for _ in range(3):
+            pause()
+            y = layer(y)
+        return y
+
+    check_chain(chain)
+
+
+def test_a_product_just_before_writes_the_static_scale(gpu, tokens):
+    x, w = operands.floats(tokens, WIDTH, device=gpu), operands.weights(WIDTH, WIDTH, device=gpu, format="int8:row")
+    layer, writer = octad.nn.Linear(w, None, "int8:tensor", input_scale=1.0), SlowWriter(1, 1, gpu)
+    x *= 1000
+
+    def chain(variant, pause):
+        writer.write(variant, layer.input_scale.view(1, 1))
+        pause()
+        return layer(x)
+
+    check_chain(chain)
+
+
+@pytest.mark.parametrize("step", ["silu", "norm", "rms_norm", "rotary", "convert"])
+def test_a_row_kernel_between_two_products(gpu, tokens, step):
+    x, gains = operands.floats(tokens, WIDTH, device=gpu), torch.rand(WIDTH, device=gpu)
+    w = operands.weights(WIDTH, WIDTH // 2 if step == "silu" else WIDTH, device=gpu)
+    positions, table = torch.arange(tokens, device=gpu), octad.rotary_table(tokens, 64, device=gpu)
+    writer = SlowWriter(tokens, WIDTH, gpu)
+    steps = {
+        "silu": lambda: octad.silu_mul_quantize(x, GROUPS, scale_layout="tma"),
+        "norm": lambda: octad.rms_norm_quantize(x, gains, GROUPS),
+        "rms_norm": lambda: octad.rms_norm(x, gains, out=x),
+        "rotary": lambda: octad.rotary(positions, x, None, table, head_size=64) or x,
+        "convert": lambda: octad.quantize(x, f"{GROUPS}:e8m0").to(scale_layout="packed"),
+    }
+
+    def chain(variant, pause):
+        writer.write(variant, x)
+        pause()
+        a = steps[step]()
+        pause()
+        return octad.matmul(a, w)
 
     check_chain(chain)
 

@@ -10,14 +10,20 @@ import torch
 import octad
 import operands
 import reference
-from reference import BLOCKS, GROUPS, assert_same_bits
+from backends import activations_for
+from reference import BLOCKS, GROUPS, SCHEMES, assert_same_bits
 
 N, K = 136, 272
 
 
-def make_layer(device, n=N, k=K):
-    w, bias = operands.weights(n, k, device=device), operands.floats(n, device=device)
+def make_layer(device):
+    w, bias = operands.weights(N, K, device=device), operands.floats(N, device=device)
     return octad.nn.Linear(w, bias, GROUPS), w, bias
+
+
+def make_static_layer(device, input_scale=0.0123):
+    w = operands.weights(N, K, device=device, format="int8:row")
+    return octad.nn.Linear(w, operands.floats(N, device=device), "int8:tensor", input_scale=input_scale)
 
 
 def assert_holds(layer, w):
@@ -45,10 +51,11 @@ def test_a_scheme_without_activations_leaves_them_alone(backend):
     backend.assert_product(layer(x), x, reference.quantize(linear.weight, BLOCKS))
 
 
-def test_weights_are_kept_once_at_a_byte_each(device):
-    layer, _, bias = make_layer(device, 512, 1024)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_weights_are_kept_once_at_a_byte_each(device, scheme):
+    layer = octad.nn.Linear.from_float(torch.nn.Linear(1024, 512, bias=False, device=device), scheme)
     tensors = [*layer.parameters(), *(value for value in vars(layer).values() if isinstance(value, torch.Tensor))]
-    assert 512 * 1024 <= sum(tensor.nbytes for tensor in tensors) - bias.nbytes <= 1.01 * 512 * 1024
+    assert 512 * 1024 <= sum(tensor.nbytes for tensor in tensors) <= 1.01 * 512 * 1024
     assert not list(layer.buffers()), "other libraries would save or broadcast a buffer"
 
 
@@ -65,6 +72,71 @@ def test_state_dict_has_the_standard_layout(backend, n, k):
     layer = octad.nn.Linear(w, torch.ones(n, device=backend.device))
     assert list(layer.state_dict()) == ["weight", "weight_scale_inv", "bias"]
     assert_holds(layer, w)
+
+
+@pytest.mark.parametrize(
+    ("format", "key", "shape"),
+    [
+        ("e4m3:row", "weight_scale", (N, 1)),
+        ("e4m3:tensor", "weight_scale", (1,)),
+        ("int8:row", "weight_scale", (N, 1)),
+        ("int8:128x128", "weight_scale_inv", (2, 3)),
+        ("e4m3fnuz:64x64", "weight_scale_inv", (3, 5)),
+        ("mxfp8", "weight_scale_inv", (N, 9)),
+    ],
+    ids=str,
+)
+def test_each_format_is_saved_and_loaded_as_checkpoints_have_it(backend, format, key, shape):
+    w, other = (operands.weights(N, K, device=backend.device, format=format) for _ in range(2))
+    source, target = (octad.nn.Linear(each, None, activations_for(w)) for each in (w, other))
+    state = source.state_dict()
+    assert list(state) == ["weight", key]
+    assert_same_bits(state["weight"], w.codes)
+    assert_same_bits(state[key], w.scales.view(shape))
+
+    target.load_state_dict({"weight": state["weight"], key: state[key].squeeze().cpu()})
+    x = operands.floats(3, K, device=backend.device)
+    assert_same_bits(target(x), source(x))
+    assert_same_bits(saved_and_loaded(source)(x), source(x))
+
+
+def test_input_scale_is_saved_and_loaded_in_place(device):
+    source, target = make_static_layer("cpu"), make_static_layer(device, torch.tensor(2.0, device=device).half())
+    state, address = source.state_dict(), target.input_scale.data_ptr()
+    assert list(state) == ["weight", "weight_scale", "input_scale", "bias"]
+    target.load_state_dict(state)
+    assert target.input_scale.data_ptr() == address
+    assert_same_bits(target.input_scale, torch.tensor([0.0123]))
+
+    with pytest.raises(RuntimeError, match=r"input_scale: expected one element, got shape \[2\]"):
+        target.load_state_dict(make_static_layer("cpu").state_dict() | {"input_scale": torch.ones(2)})
+    assert_same_bits(target.state_dict()["weight"], state["weight"])
+    del state["input_scale"]
+    assert target.load_state_dict(state, strict=False).missing_keys == ["input_scale"]
+
+
+def test_input_scale_is_a_copy_that_moves_with_the_layer_and_is_never_cast(device):
+    given = torch.tensor(0.0123)
+    layer = make_static_layer("cpu", given)
+    given.zero_()
+    for each in (layer.to(device, torch.bfloat16), layer.half(), copy.deepcopy(layer), saved_and_loaded(layer)):
+        assert each.input_scale.device == device
+        assert_same_bits(each.input_scale, torch.tensor([0.0123]))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_static_layer_on_the_meta_device_can_be_filled(assign):
+    source, layer, x = make_static_layer("cpu"), make_static_layer("cpu", 1).to("meta"), torch.randn(3, K)
+    (layer if assign else layer.to_empty(device="cpu")).load_state_dict(source.state_dict(), assign=assign)
+    assert_same_bits(layer(x), source(x))
+
+
+def test_a_pickle_may_lack_the_options():
+    layer, x = make_layer("cpu")[0], torch.randn(3, K)
+    state = {name: value for name, value in layer.__getstate__().items() if name not in ("_input_scale", "_amax_cap")}
+    bare = object.__new__(octad.nn.Linear)
+    bare.__setstate__(state)
+    assert_same_bits(bare(x), layer(x))
 
 
 def test_load_state_dict_writes_in_place_from_any_device(device):
@@ -160,12 +232,13 @@ def test_load_is_seen_by_the_very_next_call(backend):
         backend.assert_result("layer", y, x, w, bias)
 
 
-def test_explain_names_the_selected_family(backend):
-    layer, _, _ = make_layer(backend.device)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_explain_names_the_selected_family(backend, scheme):
+    layer = octad.nn.Linear.from_float(torch.nn.Linear(K, N, device=backend.device), scheme)
     for tokens in (1, 16, 4096):
         kernel, _, reason = octad.explain(layer, tokens=tokens).partition(": ")
         assert kernel.startswith(backend.name)
-        assert reason
+        assert ("activations quantized" in reason) == backend.has_arithmetic(SCHEMES[scheme])
 
 
 def test_a_backward_pass_is_not_cut_silently():

@@ -1,4 +1,4 @@
-"""Products against float64, through `matmul` and through layers."""
+"""Block-FP8 products against float64, through `matmul` and through layers. test_schemes.py has the other formats."""
 
 import itertools
 
@@ -57,7 +57,7 @@ def test_relative_error_is_that_of_rounding(fast_backend, way):
         operands.floats(128, 2048, device=fast_backend.device),
         operands.weights(512, 2048, device=fast_backend.device),
     )
-    exact, _ = reference.product(fast_backend.activations(way, x), w)
+    exact, _ = reference.product(fast_backend.activations(way, x, w), w)
     assert reference.relative_l2(multiply(way, x, w), exact) <= reference.MAX_RELATIVE_L2
 
 
@@ -79,14 +79,6 @@ def test_default_output_type():
     x, w = operands.floats(2, 8, device="cpu", dtype=torch.float16), operands.weights(4, 8, device="cpu")
     assert octad.matmul(x, w).dtype == torch.float16
     assert octad.matmul(octad.quantize(x, GROUPS), w).dtype == torch.bfloat16
-
-
-@pytest.mark.parametrize(("a_format", "w_format"), [(GROUPS, GROUPS), (BLOCKS, BLOCKS), (BLOCKS, GROUPS)])
-def test_either_block_shape_on_either_side(backend, a_format, w_format):
-    w = operands.weights(136, 272, device=backend.device, format=w_format)
-    for m in (5, 140):
-        a = operands.weights(m, 272, device=backend.device, format=a_format)
-        backend.assert_product(octad.matmul(a, w), a, w)
 
 
 @each_way

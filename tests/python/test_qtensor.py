@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -34,6 +36,11 @@ def test_to_keeps_the_bits(device):
         (BLOCKS, 1, 300, 0),
         (GROUPS, 1, 37, 100),
         (GROUPS, 2, 128, 200),
+        ("int8:row", 1, 37, 100),
+        ("int8:row", 2, 37, 100),
+        ("e4m3:tensor", 0, 1, 1),
+        ("e4m3:tensor", -2, 37, 0),
+        ("mxfp8", 2, 96, 50),
     ],
 )
 def test_narrow_is_a_view_of_the_same_values(format, dim, start, length):
@@ -41,6 +48,32 @@ def test_narrow_is_a_view_of_the_same_values(format, dim, start, length):
     part = q.narrow(dim, start, length)
     assert part.codes.untyped_storage().data_ptr() == q.codes.untyped_storage().data_ptr()
     assert_same_bits(part.dequantize(), reference.values(q).float().narrow(dim, start, length))
+
+
+def test_narrow_keeps_a_shared_scale():
+    q = octad.QTensor.from_codes(torch.ones(3, 2, 4, dtype=torch.int8), torch.tensor(0.5), "int8:tensor")
+    assert_same_bits(q.narrow(0, 1, 2).dequantize(), torch.full((2, 2, 4), 0.5))
+
+
+def test_a_pickle_keeps_the_layout_and_may_lack_one():
+    q = octad.quantize(torch.randn(5, 64), "int8:1x32", scale_layout="expert", offsets=torch.tensor([0, 2, 5]))
+    assert_same_bits(pickle.loads(pickle.dumps(q)).dequantize(), q.dequantize())
+    plain = octad.quantize(torch.randn(5, 64), GROUPS)
+    bare = object.__new__(octad.QTensor)
+    vars(bare).update(_codes=plain.codes, _scales=plain.scales, _format=plain.format)
+    assert_same_bits(bare.dequantize(), plain.dequantize())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_finer_blocks_let_a_shard_start_inside_a_block(backend, way):
+    scales = torch.tensor([[1.0, 2.0, 4.0]], device=backend.device)
+    x = torch.ones(1, 192, dtype=torch.bfloat16, device=backend.device)
+    tall = operands.from_numbers(torch.ones(384, 128, device=backend.device), scales.T).to(format="e4m3:64x128")
+    wide = operands.from_numbers(torch.ones(128, 384, device=backend.device), scales).to(format="e4m3:128x64")
+    assert multiply(way, x[:, :128], tall.narrow(0, 0, 192)).tolist() == [[128] * 128 + [256] * 64]
+    assert multiply(way, x[:, :128], tall.narrow(0, 192, 192)).tolist() == [[256] * 64 + [512] * 128]
+    assert multiply(way, x, wide.narrow(1, 0, 192)).tolist() == [[256] * 128]
+    assert multiply(way, x, wide.narrow(1, 192, 192)).tolist() == [[640] * 128]
 
 
 @pytest.mark.parametrize("way", WAYS)

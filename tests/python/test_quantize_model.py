@@ -54,8 +54,8 @@ def test_a_refusal_names_the_layer_and_changes_nothing():
     model["second"].double()
     with pytest.raises(ValueError, match=r"quantize_model: second\.weight: expected dtype .*, got float64"):
         octad.quantize_model(model, "fp8-block")
-    with pytest.raises(ValueError, match="scheme: expected fp8-block, got 'int8'"):
-        octad.quantize_model(model, "int8")
+    with pytest.raises(ValueError, match=r"scheme: expected fp8-block, .*, got 'int9'"):
+        octad.quantize_model(model, "int9")
     with pytest.raises(ValueError, match=r"use Linear\.from_float"):
         octad.quantize_model(model["first"], "fp8-block")
     assert quantized_names(model) == []

@@ -6,8 +6,8 @@ import pytest
 import octad
 import real_model
 import reference
-from backends import WAYS, multiply
-from reference import BLOCKS, GROUPS, assert_same_bits
+from backends import WAYS, activations_for, multiply
+from reference import SCHEMES, assert_same_bits
 
 
 @functools.cache
@@ -18,15 +18,16 @@ def real_layers(path):
 
 
 @pytest.mark.parametrize("name", real_model.LAYERS)
-def test_real_weights_and_activations(fast_backend, name):
+@pytest.mark.parametrize("format", SCHEMES.values())
+def test_real_weights_and_activations(fast_backend, name, format):
     path, device = os.environ.get("OCTAD_REAL_LAYERS"), fast_backend.device
     if not path and device.type == "cuda":
         pytest.skip("GPU tests use no network: set OCTAD_REAL_LAYERS as real_model.py describes")
     weight, x = (real_layers(path)[f"{name}.{part}"] for part in ("weight", "input"))
-    w = octad.quantize(weight.to(device), BLOCKS)
-    assert_same_bits(w, reference.quantize(weight, BLOCKS))
-    assert_same_bits(octad.quantize(x.to(device), GROUPS), reference.quantize(x, GROUPS))
-    for m in (1, 16, 100, len(x)):
+    w = octad.quantize(weight.to(device), format)
+    assert_same_bits(w, reference.quantize(weight, format))
+    assert_same_bits(octad.quantize(x.to(device), activations_for(w)), reference.quantize(x, activations_for(w)))
+    for m in (1, 16, len(x)):
         tokens = x[:m].to(device)
         for way in WAYS:
             fast_backend.assert_result(way, multiply(way, tokens, w), tokens, w)

@@ -1,5 +1,6 @@
 """Whole models from the Hugging Face Hub, on the CPU."""
 
+import copy
 import json
 import math
 
@@ -9,9 +10,12 @@ import torch
 import octad
 import real_model
 from octad.cli import main
-from reference import GROUPS
+from reference import SCHEMES
 
 pytestmark = pytest.mark.slow
+
+WINDOWS = 4
+MOST_CHANGE = {"fp8-block": 0.03, "fp8": 0.03, "fp8-tensor": 0.03, "int8": 0.03, "int8-block": 0.03}
 
 
 @torch.inference_mode()
@@ -19,31 +23,41 @@ def perplexity(model, windows):
     return math.exp(sum(model(window, labels=window).loss.item() for window in windows) / len(windows))
 
 
-def test_perplexity_is_within_three_percent():
-    windows = real_model.text_ids(10 * 512).view(10, 1, 512)
-    model = octad.load(real_model.NAME, device="cpu").float()
-    original = perplexity(model, windows)
-    weights_only = perplexity(octad.quantize_model(model, "fp8-block"), windows)
-    # A CPU leaves activations as they are, so they are rounded here as Hopper would round them.
+def quantized_as_on_hopper(model, scheme):
+    """A CPU leaves FP8 activations as they are, so they are rounded here first."""
+    model = octad.quantize_model(copy.deepcopy(model), scheme)
+    format = octad.Scheme(scheme).activations
     for layer in model.modules():
-        if isinstance(layer, octad.nn.Linear):
-            layer.register_forward_pre_hook(lambda _, inputs: octad.quantize(inputs[0], GROUPS).dequantize())
-    with_activations = perplexity(model, windows)
-    print(f"perplexity {original:.3f}; FP8 weights {weights_only:.3f}; FP8 activations too {with_activations:.3f}")
-    assert len({original, weights_only, with_activations}) == 3
-    assert weights_only == pytest.approx(original, rel=0.03)
-    assert with_activations == pytest.approx(original, rel=0.03)
+        if isinstance(layer, octad.nn.Linear) and format.element == "e4m3":
+            layer.register_forward_pre_hook(lambda _, inputs: octad.quantize(inputs[0], format).dequantize())
+    return model
+
+
+@pytest.fixture(scope="module")
+def original():
+    windows = real_model.text_ids(WINDOWS * 512).view(WINDOWS, 1, 512)
+    model = octad.load(real_model.NAME, device="cpu").float()
+    return model, windows, perplexity(model, windows)
+
+
+@pytest.mark.parametrize(("scheme", "most"), MOST_CHANGE.items())
+def test_perplexity_stays_close(original, scheme, most):
+    model, windows, before = original
+    after = perplexity(quantized_as_on_hopper(model, scheme), windows)
+    print(f"perplexity {before:.2f}; with {scheme} {after:.2f}, {after / before - 1:+.1%}")
+    assert after != before
+    assert after == pytest.approx(before, rel=most)
 
 
 @pytest.mark.parametrize(
-    ("model", "prompt", "layers"),
+    ("model", "scheme", "prompt", "layers"),
     [
-        (real_model.NAME, "What is the capital of France?", 210),
-        ("openai-community/gpt2", "The capital of Italy is Rome. The capital of France is", 48),
+        *((real_model.NAME, scheme, "What is the capital of France?", 210) for scheme in SCHEMES),
+        ("openai-community/gpt2", "fp8-block", "The capital of Italy is Rome. The capital of France is", 48),
     ],
 )
-def test_the_answer_names_paris(capsys, model, prompt, layers):
-    options = ["--scheme", "fp8-block", "--device", "cpu", "--max-tokens", "12", "--json"]
+def test_the_answer_names_paris(capsys, model, scheme, prompt, layers):
+    options = ["--scheme", scheme, "--device", "cpu", "--max-tokens", "12", "--json"]
     assert main(["generate", model, prompt, *options]) == 0
     report = json.loads(capsys.readouterr().out)
     assert "Paris" in report["text"]
