@@ -1,5 +1,5 @@
 # Kernel selection is plain C++, and is built and tested everywhere.
-target_sources(octad PRIVATE src/cuda/sm90/cost.cpp src/cuda/sm90/plan.cpp)
+target_sources(octad PRIVATE src/cuda/sm80/plan.cpp src/cuda/sm90/cost.cpp src/cuda/sm90/plan.cpp)
 
 if(OCTAD_CUDA)
   include(CheckLanguage)
@@ -28,7 +28,9 @@ add_library(octad_any_gpu OBJECT
   src/cuda/quantize/copy.cu
   src/cuda/quantize/dequantize.cu
   src/cuda/quantize/quantize.cu
-  src/cuda/sm80/general.cu)
+  src/cuda/sm80/general.cu
+  src/cuda/sm80/kernel.cu
+  src/cuda/sm80/pad_rows.cu)
 
 # wgmma exists only in sm_90a, which older CMake cannot name.
 add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu)

@@ -16,7 +16,10 @@ size_t workspace_bytes(const Product& product, const DeviceProperties& device, b
 /// Runs on the current device.
 void matmul(const Product& product, const DeviceProperties& device, const Context& context, const Queue& queue);
 
-/// Names the kernel and its plan, and says why.
+/// Runs any legal instance of the product's problem.
+void run(const Product& product, int instance, void* workspace, const Queue& queue);
+
+/// Names the kernel and its tile, and says why.
 std::string explain(const Product& product, const DeviceProperties& device, bool batch_invariant);
 
 }  // namespace octad::cuda::sm80

@@ -1,0 +1,58 @@
+// The operand pairs of the main loop: how what a lane has read of one step, eight terms of each of its rows, becomes
+// mma operands, and which mma multiplies them.
+#pragma once
+
+#include <tuple>
+
+#include "cuda/ptx/mma.cuh"
+#include "cuda/sm80/decoders.cuh"
+#include "cuda/sm80/tiles.h"
+
+namespace octad::cuda::sm80 {
+
+struct IntegerPair {
+  using Sum = int;
+  using Tokens = uint2;
+
+  __device__ __forceinline__ explicit IntegerPair(DType) {}
+  static __device__ __forceinline__ float unit(DType) { return 1.0f; }
+
+  __device__ __forceinline__ uint2 weight_operand(uint2 codes) const { return codes; }
+  __device__ __forceinline__ uint2 token_operand(uint2 codes) const { return codes; }
+
+  static __device__ __forceinline__ void multiply(int (&sums)[4], uint2 upper, uint2 lower, uint2 tokens) {
+    ptx::mma(sums, upper, lower, tokens);
+  }
+};
+
+/// Decoded weights by 16-bit tokens, or with `kCodedTokens` by codes that are decoded likewise.
+template <class Decoder, bool kCodedTokens = false>
+struct FloatPair {
+  using Sum = float;
+  using Tokens = std::conditional_t<kCodedTokens, uint2, uint4>;
+
+  Decoder decode;
+
+  __device__ __forceinline__ explicit FloatPair(DType codes) : decode(codes) {}
+  static __device__ __forceinline__ float unit(DType codes) {
+    return Decoder::unit(codes) * (kCodedTokens ? Decoder::unit(codes) : 1.0f);
+  }
+
+  __device__ __forceinline__ uint4 weight_operand(uint2 codes) const { return decode(codes); }
+  __device__ __forceinline__ uint4 token_operand(uint2 codes) const { return decode(codes); }
+  __device__ __forceinline__ uint4 token_operand(uint4 floats) const { return floats; }
+
+  static __device__ __forceinline__ void multiply(float (&sums)[4], uint4 upper, uint4 lower, uint4 tokens) {
+    ptx::mma<Decoder::kBFloat16>(sums, {upper.x, upper.y}, {lower.x, lower.y}, {tokens.x, tokens.y});
+    ptx::mma<Decoder::kBFloat16>(sums, {upper.z, upper.w}, {lower.z, lower.w}, {tokens.z, tokens.w});
+  }
+};
+
+/// In the order of `Operands`.
+template <Operands kOperands>
+using PairOf = std::tuple_element_t<
+    static_cast<size_t>(kOperands),
+    std::tuple<IntegerPair, IntegerPair, FloatPair<Float8Decoder<false>, true>, FloatPair<Float8Decoder<false>>,
+               FloatPair<Float8Decoder<true>>, FloatPair<Int8Decoder<false>>, FloatPair<Int8Decoder<true>>>>;
+
+}  // namespace octad::cuda::sm80

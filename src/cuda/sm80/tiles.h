@@ -1,0 +1,121 @@
+// The compiled instances of the tiled mma.sync kernel, and the shared memory that each needs. The planner and the
+// kernel both read this; it needs no CUDA.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "formats/portable.h"
+
+namespace octad::cuda::sm80 {
+
+/// What is multiplied, activations first. Float8 is e4m3 or e4m3fnuz.
+enum class Operands : uint8_t {
+  /// int8 codes on both sides, whose scales do not change along K.
+  kInt8Rows,
+  kInt8Blocks,
+  kFloat8,
+  kFloat16ByFloat8,
+  kBFloat16ByFloat8,
+  kFloat16ByInt8,
+  kBFloat16ByInt8,
+};
+
+/// The main loop multiplies this many terms at a time, so scales can change no more often.
+constexpr int kStepTerms = 32;
+/// Operands are copied this many bytes at a time.
+constexpr int kChunkBytes = 16;
+
+/// What sm_86 grants a block, and what CUDA keeps for itself beside it.
+constexpr int kMostSharedBytes = 99 * 1024;
+constexpr int kReservedSharedBytes = 1024;
+
+struct Extents {
+  int tokens;
+  int rows;
+  int terms;
+};
+
+struct Tile {
+  Operands operands;
+  /// The tokens and weight rows that a block computes, and the terms in a stage of its ring.
+  Extents block;
+  /// Among how many warps each of those is divided.
+  Extents warps;
+  int stages;
+  /// The most blocks on an SM for which registers are set aside.
+  int blocks_per_sm;
+
+  [[nodiscard]] OCTAD_INLINE constexpr int threads() const { return warps.tokens * warps.rows * warps.terms * 32; }
+  [[nodiscard]] OCTAD_INLINE constexpr Extents warp() const {
+    return {block.tokens / warps.tokens, block.rows / warps.rows, block.terms / warps.terms};
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr bool splits_k() const { return warps.terms > 1; }
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_integer_sums() const { return operands < Operands::kFloat8; }
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_float_tokens() const { return operands > Operands::kFloat8; }
+  /// Whether sums move to float32 totals under their scales, run by run. Otherwise the epilogue scales them.
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_runs() const { return operands != Operands::kInt8Rows; }
+
+  // Shared memory holds a ring of weights and tokens, a ring of scales for each step, and what the epilogue needs of
+  // each row and token. The sums of warps that split K meet in the finished ring.
+
+  [[nodiscard]] OCTAD_INLINE constexpr int token_term_bytes() const { return has_float_tokens() ? 2 : 1; }
+  [[nodiscard]] OCTAD_INLINE constexpr int weight_bytes() const { return block.rows * block.terms; }
+  [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const {
+    return weight_bytes() + block.tokens * block.terms * token_term_bytes();
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int scales_per_step() const {
+    return has_runs() ? block.rows + (has_float_tokens() ? 0 : block.tokens) : 0;
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const {
+    return block.terms / kStepTerms * scales_per_step() * 4;
+  }
+  /// A stage's last scales are read after its codes have been given up.
+  [[nodiscard]] OCTAD_INLINE constexpr int scale_stages() const { return stages + 1; }
+  [[nodiscard]] OCTAD_INLINE constexpr int scales_offset() const { return stages * stage_bytes(); }
+  [[nodiscard]] OCTAD_INLINE constexpr int epilogue_offset() const {
+    return scales_offset() + scale_stages() * scale_stage_bytes();
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int shared_bytes() const {
+    return epilogue_offset() + (has_runs() ? block.rows : 2 * block.rows + block.tokens) * 4;
+  }
+};
+
+/// Each pair of operands ends with its largest tile. Batch-invariant mode keeps to the tiles that sum as that one does.
+// clang-format off
+constexpr std::array kTiles = std::to_array<Tile>({
+    {Operands::kInt8Rows, {16, 16, 512}, {1, 1, 4}, 3, 4},
+    {Operands::kInt8Rows, {32, 32, 256}, {1, 1, 4}, 4, 3},
+    {Operands::kInt8Rows, {64, 32, 256}, {2, 1, 4}, 4, 2},
+    {Operands::kInt8Rows, {64, 64, 128}, {2, 2, 1}, 4, 3},
+    {Operands::kInt8Rows, {128, 64, 64}, {2, 2, 1}, 6, 2},
+    {Operands::kInt8Rows, {128, 128, 64}, {2, 2, 1}, 5, 2},
+    {Operands::kInt8Rows, {128, 192, 64}, {2, 4, 1}, 4, 1},
+    {Operands::kInt8Rows, {256, 128, 64}, {4, 2, 1}, 4, 1},
+
+    {Operands::kInt8Blocks, {32, 32, 256}, {1, 2, 2}, 4, 3},
+    {Operands::kInt8Blocks, {64, 64, 128}, {2, 2, 1}, 4, 2},
+    {Operands::kInt8Blocks, {128, 128, 128}, {2, 4, 1}, 2, 1},
+
+    {Operands::kFloat8, {16, 32, 256}, {1, 1, 4}, 4, 3},
+    {Operands::kFloat8, {64, 64, 128}, {2, 2, 1}, 4, 2},
+
+    {Operands::kFloat16ByFloat8, {16, 16, 256}, {1, 1, 4}, 4, 4},
+    {Operands::kFloat16ByFloat8, {64, 32, 128}, {1, 2, 2}, 4, 2},
+    {Operands::kFloat16ByFloat8, {64, 64, 128}, {1, 2, 2}, 3, 2},
+
+    {Operands::kBFloat16ByFloat8, {16, 16, 256}, {1, 1, 4}, 4, 4},
+    {Operands::kBFloat16ByFloat8, {64, 32, 128}, {1, 2, 2}, 4, 2},
+    {Operands::kBFloat16ByFloat8, {64, 64, 128}, {1, 2, 2}, 3, 2},
+
+    {Operands::kFloat16ByInt8, {16, 16, 256}, {1, 1, 4}, 4, 4},
+    {Operands::kFloat16ByInt8, {64, 32, 128}, {1, 2, 2}, 4, 2},
+    {Operands::kFloat16ByInt8, {64, 64, 128}, {1, 2, 2}, 3, 2},
+
+    {Operands::kBFloat16ByInt8, {16, 16, 256}, {1, 1, 4}, 4, 4},
+    {Operands::kBFloat16ByInt8, {64, 32, 128}, {1, 2, 2}, 4, 2},
+    {Operands::kBFloat16ByInt8, {64, 64, 128}, {1, 2, 2}, 3, 2},
+});
+// clang-format on
+
+}  // namespace octad::cuda::sm80

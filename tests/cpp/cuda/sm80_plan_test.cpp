@@ -1,0 +1,123 @@
+// The choice among the mma.sync kernels, on made-up devices: no GPU is needed.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <set>
+
+#include "cuda/sm80/plan.h"
+#include "support/random.h"
+
+namespace octad::cuda::sm80 {
+namespace {
+
+constexpr DeviceProperties kA100{80, 108, 167936, 2039040};
+constexpr DeviceProperties kRtx3090{86, 82, 102400, 936096};
+constexpr DeviceProperties kH100{90, 132, 233472, 3352320};
+constexpr DeviceProperties kDevices[] = {kA100, kRtx3090, kH100};
+
+constexpr int kOperandPairs = static_cast<int>(Operands::kBFloat16ByInt8) + 1;
+
+Product product_of(DType a, int a_block_cols, DType w, int w_block_cols, int k = 4096) {
+  return {{{nullptr, a, 8, k, k}, {}, 1, a_block_cols},
+          {{nullptr, w, 64, k, k}, {}, 1, w_block_cols},
+          {},
+          {nullptr, DType::kBFloat16, 8, 64, 64}};
+}
+
+Product integers(int a_block_cols, int w_block_cols, int k = 4096) {
+  return product_of(DType::kInt8, a_block_cols, DType::kInt8, w_block_cols, k);
+}
+
+Problem random_problem(test::Random& random) {
+  const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
+  return {extent(14),
+          extent(16),
+          extent(15),
+          static_cast<Operands>(random.below(kOperandPairs)),
+          kStepTerms * random.below(9),
+          random.below(4) == 0};
+}
+
+TEST(Sm80Plan, LeavesToTheGeneralKernelOnlyWhatItMust) {
+  EXPECT_EQ(obstacle(integers(kWholeExtent, kWholeExtent)), "");
+  EXPECT_EQ(obstacle(integers(96, kWholeExtent)), "");
+  EXPECT_EQ(obstacle(integers(100, 100, 96)), "");
+  EXPECT_EQ(obstacle(product_of(DType::kE4M3, 96, DType::kE4M3, 64)), "");
+  EXPECT_EQ(obstacle(product_of(DType::kBFloat16, 7, DType::kInt8, 32)), "");
+
+  EXPECT_NE(obstacle(integers(96, 64)), "");
+  EXPECT_NE(obstacle(integers(128, 48)), "");
+  EXPECT_NE(obstacle(integers(128, 128, 0)), "");
+  EXPECT_NE(obstacle(product_of(DType::kFloat32, 128, DType::kE4M3, 128)), "");
+}
+
+TEST(Sm80Plan, OnlyTheWeightsAlignmentIsAnObstacle) {
+  Product product = integers(128, 128, 1001);
+  EXPECT_NE(obstacle(product), "");
+  product.w.packing = Packing::kGpuTiles;
+  EXPECT_FALSE(has_whole_chunks(product.a.values));
+  EXPECT_EQ(obstacle(product), "");
+}
+
+TEST(Sm80Plan, IntegerRunsEndOnlyWhereAScaleChangesOrASumCouldOverflow) {
+  EXPECT_EQ(problem_of(integers(kWholeExtent, 4096), false).operands, Operands::kInt8Rows);
+  const auto run_of = [](const Product& product) {
+    const Problem problem = problem_of(product, false);
+    const Tile& tile = kTiles.at(choose_instance(problem, kA100));
+    EXPECT_EQ(tile.operands, Operands::kInt8Blocks);
+    return run_terms(problem, tile);
+  };
+  EXPECT_EQ(run_of(integers(kWholeExtent, 96)), 96);
+  EXPECT_EQ(run_of(integers(2048, 1024)), 1024);
+  EXPECT_EQ(run_of(integers(kWholeExtent, kWholeExtent, kMostIntegerTerms + 16)), kMostIntegerTerms);
+}
+
+TEST(Sm80Plan, EveryProblemHasTilesThatFitEveryDevice) {
+  test::Random random;
+  for (int i = 0; i < 2000; ++i) {
+    const Problem problem = random_problem(random);
+    const std::vector<int> instances = legal_instances(problem);
+    ASSERT_FALSE(instances.empty());
+    for (const int instance : instances) {
+      const Tile& tile = kTiles.at(instance);
+      ASSERT_EQ(tile.operands, problem.operands);
+      ASSERT_LE(tile.shared_bytes() + 1024, kRtx3090.shared_bytes_per_sm);
+      ASSERT_TRUE(std::isnormal(estimate_us(problem, tile, random.pick(kDevices))));
+    }
+  }
+}
+
+TEST(Sm80Plan, BatchInvariantTilesSumInOneOrderForAnyNumberOfTokens) {
+  test::Random random;
+  for (int i = 0; i < 2000; ++i) {
+    Problem problem = random_problem(random);
+    problem.batch_invariant = true;
+    const Tile& tile = kTiles.at(choose_instance(problem, kH100));
+    if (!tile.has_runs()) continue;
+    problem.m = 1;
+    const Tile& alone = kTiles.at(choose_instance(problem, kH100));
+    ASSERT_EQ(tile.warps.terms, alone.warps.terms);
+    ASSERT_EQ(run_terms(problem, tile), run_terms(problem, alone));
+  }
+}
+
+TEST(Sm80Plan, FewTokensKeepMostSmsBusyAndManyGetLargeTiles) {
+  for (const DeviceProperties& device : kDevices) {
+    for (int pair = 0; pair < kOperandPairs; ++pair) {
+      const Problem few{1, 4096, 4096, static_cast<Operands>(pair), 128};
+      const Problem many{4096, 4096, 4096, few.operands, 128};
+      EXPECT_GE(count_blocks(few, kTiles.at(choose_instance(few, device))), device.sm_count * 3 / 4);
+      EXPECT_GE(kTiles.at(choose_instance(many, device)).block.tokens, 64);
+    }
+  }
+}
+
+TEST(Sm80Plan, EveryInstanceIsChosenForSomeProblem) {
+  test::Random random;
+  std::set<int> chosen;
+  for (int i = 0; i < 20000; ++i) chosen.insert(choose_instance(random_problem(random), kH100));
+  EXPECT_EQ(chosen.size(), kTiles.size());
+}
+
+}  // namespace
+}  // namespace octad::cuda::sm80
