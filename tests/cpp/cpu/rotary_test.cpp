@@ -16,7 +16,7 @@ OCTAD_TEST_EVERY_ISA(Rotary);
 // A batch is a token. There are several, so that it has three dimensions.
 testing::AssertionResult turns_as_reference(RotaryArgs args, const Batch& query, const std::optional<Batch>& key) {
   const auto run = [&] {
-    const std::pair heads{query.clone(), key ? key->clone() : Batch(query.dtype, {})};
+    std::pair heads{query.clone(), key ? key->clone() : Batch(query.dtype, {})};
     args.query = heads.first.view();
     if (key) args.key = heads.second.view();
     rotary(args);
