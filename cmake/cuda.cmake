@@ -1,5 +1,6 @@
 # Kernel selection is plain C++, and is built and tested everywhere.
-target_sources(octad PRIVATE src/cuda/sm80/plan.cpp src/cuda/sm90/cost.cpp src/cuda/sm90/plan.cpp)
+target_sources(octad PRIVATE
+  src/cuda/quantize/plan.cpp src/cuda/sm80/plan.cpp src/cuda/sm90/cost.cpp src/cuda/sm90/plan.cpp)
 
 if(OCTAD_CUDA)
   include(CheckLanguage)
@@ -25,9 +26,13 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(OCTAD_NVCC_OPTIONS -std=c++20 -Xcompiler=-Wall,-Wextra,-fvisibility=hidden)
 
 add_library(octad_any_gpu OBJECT
+  src/cuda/quantize/convert.cu
   src/cuda/quantize/copy.cu
   src/cuda/quantize/dequantize.cu
-  src/cuda/quantize/quantize.cu
+  src/cuda/quantize/plain.cu
+  src/cuda/quantize/rotary.cu
+  src/cuda/quantize/spans.cu
+  src/cuda/quantize/walk.cu
   src/cuda/sm80/general.cu
   src/cuda/sm80/kernel.cu
   src/cuda/sm80/pad_rows.cu)
@@ -47,6 +52,7 @@ target_sources(octad PRIVATE
   src/cuda/backend.cpp
   src/cuda/device.cpp
   src/cuda/quantize/backend.cpp
+  src/cuda/quantize/quantize.cpp
   src/cuda/runtime.cpp
   src/cuda/sm80/matmul.cpp
   src/cuda/sm90/matmul.cpp

@@ -23,6 +23,10 @@ __device__ __forceinline__ void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
+__device__ __forceinline__ void prefetch_line_if(bool condition, const void* source) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(source), "r"(int{condition}));
+}
+
 /// `source` and `bytes` are multiples of 16.
 __device__ __forceinline__ void prefetch_bytes([[maybe_unused]] const void* source, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

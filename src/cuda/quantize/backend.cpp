@@ -3,17 +3,38 @@
 
 #include "cuda/device.h"
 #include "cuda/quantize/kernels.h"
-#include "octad/error.h"
+#include "cuda/quantize/plan.h"
 
 namespace octad::cuda {
 
-// TODO: these five.
-size_t quantize_workspace_bytes(const Quantization&) { return 0; }
-void quantize(int, const Quantization&, const Context&) { throw DeviceError("TODO"); }
-void dequantize(int, const QuantizedStack&, const Stack&, const Context&) { throw DeviceError("TODO"); }
-void convert(int, const Conversion&, const Context&) { throw DeviceError("TODO"); }
-void rms_norm(int, const Source&, const Stack&, const Context&) { throw DeviceError("TODO"); }
-void rotary(int, const Rotation&, const Context&) { throw DeviceError("TODO"); }
+size_t quantize_workspace_bytes(const Quantization& quantization) {
+  return plan_quantizer(quantization).workspace_bytes;
+}
+
+void quantize(int device, const Quantization& quantization, const Context& context) {
+  const DeviceGuard guard(device);
+  launch_quantize(quantization, context.workspace, {}, queue_of(device, context));
+}
+
+void dequantize(int device, const QuantizedStack& q, const Stack& out, const Context& context) {
+  const DeviceGuard guard(device);
+  launch_dequantize(q, out, queue_of(device, context));
+}
+
+void convert(int device, const Conversion& conversion, const Context& context) {
+  const DeviceGuard guard(device);
+  launch_convert(conversion, queue_of(device, context));
+}
+
+void rms_norm(int device, const Source& source, const Stack& out, const Context& context) {
+  const DeviceGuard guard(device);
+  launch_rms_norm(source, out, queue_of(device, context));
+}
+
+void rotary(int device, const Rotation& rotation, const Context& context) {
+  const DeviceGuard guard(device);
+  launch_rotary(rotation, queue_of(device, context));
+}
 
 void pack_codes(int device, const Matrix& codes, const ScaledMatrix& packed, const Context& context) {
   const DeviceGuard guard(device);

@@ -1,9 +1,10 @@
-// Packs, unpacks or realigns a quantized matrix.
+// Packs, unpacks or realigns a quantized matrix, and clears words.
 #include "cuda/alignment.h"
 #include "cuda/divisor.h"
 #include "cuda/piece.cuh"
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/quantize/kernels.h"
+#include "cuda/quantize/launches.h"
 
 namespace octad::cuda {
 namespace {
@@ -51,6 +52,19 @@ __global__ void __launch_bounds__(kThreads) copy_scales(const __grid_constant__ 
   if (row < p.to.rows && col < p.to.cols) *p.to.at<float>(row, col) = *p.from.at<float>(row, col);
 }
 
+struct ClearParams {
+  uint32_t* words;
+  int64_t count;
+};
+
+// Unlike a memset, it lets the kernels on both sides overlap it.
+__global__ void __launch_bounds__(kThreads) clear(const ClearParams p) {
+  ptx::allow_next_kernel();
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  ptx::wait_for_previous_kernel();
+  if (index < p.count) p.words[index] = 0;
+}
+
 // A kernel that starts early may do so once the blocks of the one before it have ended, which is before their writes
 // are sure to be visible. An ordinary launch waits for that too, so an empty one in between is a fence.
 __global__ void fence(int /*unused*/) {}
@@ -66,6 +80,14 @@ void launch_copy_scales(const Matrix& from, const Matrix& to, const Queue& queue
   const int64_t across = ceil_div(to.cols, kTileCols);
   launch(copy_scales, {.blocks = ceil_div(to.rows, kTileRows) * across, .threads = kThreads, .starts_early = true},
          ScaleParams{from, to, Divisor(across)}, queue);
+}
+
+const void* clearing_kernel() { return reinterpret_cast<const void*>(clear); }
+
+void launch_clear(uint32_t* words, int64_t count, const Queue& queue) {
+  if (count == 0) return;
+  launch(clear, {.blocks = ceil_div(count, kThreads), .threads = kThreads, .starts_early = true},
+         ClearParams{words, count}, queue);
 }
 
 void launch_fence(const Queue& queue) { launch(fence, {}, 0, queue); }

@@ -3,11 +3,10 @@
 // Lane l of a team holds elements 8l to 8l + 7 of each half, so that each load of the team is one contiguous run.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include <cstdint>
 
 #include "cuda/piece.cuh"
+#include "cuda/quantize/codes.cuh"
 #include "formats/block_scale.h"
 
 namespace octad::cuda {
@@ -24,24 +23,7 @@ __device__ __forceinline__ int piece_column(int half) {
 /// The largest magnitude in the group, as float32 bits; a NaN wins. The whole warp must call it.
 template <DType kType>
 __device__ __forceinline__ uint32_t team_amax_bits(const Piece<kType> (&pieces)[kHalves]) {
-  uint32_t amax = 0;
-  if constexpr (kType == DType::kFloat32) {
-#pragma unroll
-    for (const auto& piece : pieces) {
-#pragma unroll
-      for (const uint32_t word : piece.words) amax = max(amax, word & kFloatMagnitudeMask);
-    }
-  } else {
-    using Pair = std::conditional_t<kType == DType::kFloat16, __half2, __nv_bfloat162>;
-    Pair largest = bit_cast<Pair>(0U);
-#pragma unroll
-    for (const auto& piece : pieces) {
-#pragma unroll
-      for (const uint32_t word : piece.words) largest = __hmax2_nan(largest, __habs2(bit_cast<Pair>(word)));
-    }
-    const float2 wide = widen_pair<kType>(bit_cast<uint32_t>(largest));
-    amax = max(__float_as_uint(wide.x), __float_as_uint(wide.y));
-  }
+  uint32_t amax = amax_bits_of<kHalves>(pieces);
 #pragma unroll
   for (int distance = kTeamLanes / 2; distance > 0; distance /= 2)
     amax = max(amax, __shfl_xor_sync(~0U, amax, distance));
@@ -81,11 +63,7 @@ class TeamScales {
 
 template <DType kType>
 __device__ __forceinline__ CodePiece encode(const Piece<kType>& piece, float inverse_scale) {
-  const auto two_codes = [&](int index) -> uint32_t {
-    const float2 pair = piece.pair(index);
-    return __nv_cvt_float2_to_fp8x2({pair.x * inverse_scale, pair.y * inverse_scale}, __NV_SATFINITE, __NV_E4M3);
-  };
-  return {{__byte_perm(two_codes(0), two_codes(1), 0x5410), __byte_perm(two_codes(2), two_codes(3), 0x5410)}};
+  return e4m3_codes(times(piece, inverse_scale));
 }
 
 }  // namespace octad::cuda

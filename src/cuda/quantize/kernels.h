@@ -8,7 +8,7 @@
 
 namespace octad::cuda {
 
-/// Words that the quantizer of 1x128 blocks clears on the side, for the product after it.
+/// Words that the quantizer clears on the side, for the product after it.
 struct Counters {
   uint32_t* data = nullptr;
   int count = 0;
@@ -19,7 +19,10 @@ void prepare_quantizer_for_products();
 
 /// `workspace` has `quantize_workspace_bytes`.
 void launch_quantize(const Quantization& quantization, void* workspace, const Counters& counters, const Queue& queue);
-void launch_dequantize(const ScaledMatrix& q, const Matrix& out, const Queue& queue);
+void launch_dequantize(const QuantizedStack& q, const Stack& out, const Queue& queue);
+void launch_convert(const Conversion& conversion, const Queue& queue);
+void launch_rms_norm(const Source& source, const Stack& out, const Queue& queue);
+void launch_rotary(const Rotation& rotation, const Queue& queue);
 
 /// From one order or stride to another.
 void launch_copy_codes(const ScaledMatrix& from, const ScaledMatrix& to, const Queue& queue);
