@@ -149,9 +149,11 @@ __global__ void __launch_bounds__(kMostTeamLanes) quantize_aligned_norm(const __
   run_or_pad<kType, Producer::kRmsNorm>(with_aligned_rows(job));
 }
 
+constexpr int kNarrowThreads = Tiling::kMostWarps * kWarpLanes;
+
 // Left to itself, the compiler keeps few pieces within 32 registers, by putting off some loads until others are used.
 template <int kPieces>
-constexpr int kMostThreads = kPieces == kFewPieces ? Tiling::kMostWarps* kWarpLanes : kMostTeamLanes;
+constexpr int kMostThreads = kPieces == kFewPieces ? kNarrowThreads : kMostTeamLanes;
 template <int kPieces>
 constexpr int kLeastBlocks = kPieces == kFewPieces ? 6 : 1;
 
