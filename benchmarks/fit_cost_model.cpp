@@ -86,7 +86,7 @@ double loss(const Sweep& sweep, const Costs& costs) {
   double sum = 0;
   for (const Case& each : sweep.cases) {
     const Verdict any = judge(each, sweep.device, costs, false);
-    sum += any.blurred_regret + any.regret / 2 + any.error * 0.7 +
+    sum += any.blurred_regret + any.regret / 4 + any.error +
            judge(each, sweep.device, costs, true).blurred_regret / 3;
   }
   return sum;
@@ -99,7 +99,7 @@ double drift(const Constants& constants) {
   const auto before = std::bit_cast<Constants>(Costs{});
   double sum = 0;
   for (size_t i = 0; i < constants.size(); ++i) sum += std::pow(std::log(constants.at(i) / before.at(i)), 2);
-  return sum / 20;
+  return sum / 40;
 }
 
 // Scales a few constants at random, and keeps the change if it helps.

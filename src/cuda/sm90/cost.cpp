@@ -114,9 +114,13 @@ class Estimate {
         1 - (1 - unloaded_share()) * (is_any_late() ? std::min(own_.preloaded_share_if_any_late, 1.0) : 1);
     const double fetch =
         at_once * (token_bytes() + weight_bytes() * unloaded * cold) / kTileBytes * own_.step_per_16k_fetched;
-    const double latency = own_.load_latency / (plan_.stages - 1) * std::max(1 - plan_.stages / (waves * steps_), 0.0);
+    const double beyond_ring = std::max(1 - plan_.stages / (waves * steps_), 0.0);
+    const int paced = is_decode_ ? DecodeLayout::stages_in_flight(plan_.rows) : kMaxStages;
+    const double latency = own_.load_latency / std::min(plan_.stages - 1, paced) * beyond_ring;
+    const int chunks = is_decode_ ? ceil_div(steps_ * plan_.tile().tokens, DecodeLayout::kChunkGroups) : 1;
     const double between = tile_share_ * costs_.store_per_128x128 + (plan_.is_persistent ? 0 : own_.later_wave);
-    return waves * steps_ * smooth_max(arithmetic, fetch, latency) + (waves - 1) * between;
+    return waves * steps_ * smooth_max(arithmetic, fetch, latency) + (waves - 1) * between +
+           std::min(2 * beyond_ring, 1.0) * own_.refill + (chunks - 1) * costs_.later_chunk;
   }
 
   // Of a ring, when the kernel before ends.

@@ -52,57 +52,61 @@ struct FamilyCosts {
   /// Memory runs at its full rate only if this share of the SMs reads, and loses so much for each that is missing.
   double saturating_share;
   double starved_memory_factor;
+  /// The wait for the first loads that the ring had no room for.
+  double refill;
 };
 
 /// Rates of the whole device come from its properties, and these from benchmarks/fit_cost_model.cpp. It fits them all
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.142, 0.47, 0.639, 0.102, 1.65, 0.173,
-                     0.285, 5.66, 0.127,
-                     1.51, 0.56, 2.44,
-                     0.0885, 0.0136, 0.407,
-                     0.584, 0.0509, 1.93, 0.19, 0.167, 2.68, 0.11,
-                     0.487, 0.242, 0.93, 0.214, 1.16, 0.203};
-  FamilyCosts tiled{0.112, 0.228, 0.811, 0.0645, 2.14, 0.0828,
-                    0.16, 0.945, 0.198,
-                    0.0523, 0.0683, 5.04,
-                    0.0722, 0.0461, 2.02,
-                    1.34, 1.62, 0.975, 0.709, 1.66, 0.101, 0.258,
-                    0.0772, 0.0767, 0.8, 0.104, 0.783, 0.388};
-  FamilyCosts weight_only{0.05, 0.6, 1.0, 0.2, 1.8, 0.17,
-                          0.25, 1.2, 0.15,
-                          1.2, 0.5, 2.5,
-                          0.09, 0.02, 2.0,
-                          0.6, 0.1, 1.0, 0.2, 0.3, 1.5, 0.15,
-                          0.4, 0.2, 0.9, 0.2, 1.0, 0.2};
+  FamilyCosts decode{0.122, 0.215, 0.536, 0.115, 1.76, 0.267,
+                     0.282, 1.58, 0.112,
+                     1.39, 0.81, 1.29,
+                     0.0923, 0.0442, 0.313,
+                     1.19, 0.0294, 1.9, 0.0755, 0.13, 4.93, 0.0977,
+                     0.515, 0.079, 0.589, 0.103, 1.81, 0.18, 1.2};
+  FamilyCosts tiled{0.0818, 0.24, 0.923, 0.0628, 2.13, 0.289,
+                    0.102, 0.6, 0.199,
+                    0.0539, 0.0865, 4.71,
+                    0.0566, 0.0385, 1.9,
+                    1.51, 1.56, 0.976, 0.496, 1.74, 0.102, 0.284,
+                    0.0903, 0.0588, 1.01, 0.118, 0.808, 0.367, 0.175};
+  FamilyCosts weight_only{0.0611, 0.495, 1.05, 0.278, 1.64, 0.0813,
+                          0.127, 1.38, 0.374,
+                          0.697, 1.15, 2.27,
+                          0.74, 0.00971, 2.45,
+                          1.42, 0.103, 1.02, 0.13, 0.346, 1.22, 0.196,
+                          0.362, 0.217, 0.838, 0.605, 1.45, 0.456, 0.207};
   // clang-format on
-  double memory_time_factor = 0.929;
-  double step_of_two_strips_factor = 1.1;
-  double cold_fetch_factor = 0.893;
-  double start_of_two_strips = 1.95;
-  double step_per_weight_scale = 0.00237;
-  double token_traffic_share = 0.421;
-  double shared_weight_traffic_share = 1.68;
-  double start_of_pair = 0.864;
-  double staging = 0.665;
-  double staging_of_scales = 0.708;
-  double staging_time_factor = 0.871;
-  double rolling_share = 0.774;
-  double preloaded_share_while_staging = 4.03;
-  double store_per_128x128 = 1.29;
-  double last_store_per_128x128 = 1.09;
+  double memory_time_factor = 0.942;
+  double step_of_two_strips_factor = 1.12;
+  double cold_fetch_factor = 0.752;
+  double start_of_two_strips = 1.48;
+  double step_per_weight_scale = 0.00215;
+  double token_traffic_share = 0.392;
+  double shared_weight_traffic_share = 1.65;
+  double start_of_pair = 0.786;
+  double staging = 0.445;
+  double staging_of_scales = 0.701;
+  double staging_time_factor = 0.935;
+  double rolling_share = 0.902;
+  double preloaded_share_while_staging = 2.44;
+  double store_per_128x128 = 1.57;
+  double last_store_per_128x128 = 0.877;
   // The time in which the quantizing warps finish the first tiles' tokens.
-  double rolling_start = 1.86;
-  double rolling_token = 2.36;
-  double rolling_round = 1.54;
+  double rolling_start = 2.54;
+  double rolling_token = 1.81;
+  double rolling_round = 1.22;
   // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
-  double step_without_scales_factor = 0.987;
-  double step_of_int8_throughout_factor = 0.88;
-  double step_of_int8_factor = 1.39;
-  double step_of_fine_factor = 2.53;
+  double step_without_scales_factor = 0.981;
+  double step_of_int8_throughout_factor = 0.856;
+  double step_of_int8_factor = 1.38;
+  double step_of_fine_factor = 2.41;
   /// Decoding, over that of int4 in groups of 128.
-  double other_decoding_factor = 1.8;
+  double other_decoding_factor = 1.57;
+  /// What a decode kernel waits for each chunk of activations after the first.
+  double later_chunk = 0.193;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.

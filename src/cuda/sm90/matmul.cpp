@@ -91,7 +91,7 @@ KernelParams params_of(const Product& product, const Rolling& rolling, const Pla
   const Blocks w = weight_blocks(product);
   const bool is_packed = product.w.packing == Packing::kGpuTiles;
   KernelParams params = common_params(plan, product.k(), product.bias, product.out);
-  params.stages_in_flight = std::min(ceil_div(DecodeLayout::kBytesInFlight, plan.rows * kBlockSize), plan.stages);
+  params.stages_in_flight = std::min(DecodeLayout::stages_in_flight(plan.rows), plan.stages);
   params.has_scale_runs = has_scale_runs(product.a, plan.stages_input);
   params.has_loop_scales = !a.is_final || !w.is_final;
   params.has_final_scales = plan.has_final_scales;

@@ -133,8 +133,6 @@ struct DecodeLayout {
   static constexpr int kThreads = kConsumerThreads + 32;
   /// The most with which two blocks share an SM.
   static constexpr int kRegisters = 96;
-  /// Enough weights on their way to keep an SM's share of memory busy.
-  static constexpr int kBytesInFlight = 48 * 1024;
   /// Groups of 128 activations in a chunk.
   static constexpr int kChunkGroups = 128;
   static constexpr int kMostTokens = 32;
@@ -142,6 +140,9 @@ struct DecodeLayout {
   int rows;
   int stages;
   bool has_final_scales = false;
+
+  /// Enough weights on their way to keep an SM's share of memory busy.
+  static OCTAD_INLINE constexpr int stages_in_flight(int rows) { return ceil_div(48 * 1024, rows * kBlockSize); }
 
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const { return rows * kBlockSize; }
   [[nodiscard]] OCTAD_INLINE constexpr int chunk_offset() const { return stages * stage_bytes(); }
