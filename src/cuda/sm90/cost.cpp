@@ -168,7 +168,8 @@ class Estimate {
     const double waiting = std::max(own_.idle + staging() - weights * (1 - unloaded_share()), 0.0);
     const double draining = ending() * own_.idle_share_of_ending;
     return weights + waiting + draining + (is_any_late() ? own_.idle_if_any_late : 0) +
-           late_share_ * (problem_.has_packed_weights ? own_.idle_if_late : own_.idle_if_late_and_unpacked) +
+           late_share_ * (problem_.has_packed_weights ? late_share_ * late_share_ * own_.idle_if_late
+                                                      : own_.idle_if_late_and_unpacked) +
            (has_room_ && turns_ > 1 ? own_.idle_if_doubled_up : 0);
   }
 

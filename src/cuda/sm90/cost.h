@@ -60,53 +60,53 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.122, 0.215, 0.536, 0.115, 1.76, 0.267,
-                     0.282, 1.58, 0.112,
-                     1.39, 0.81, 1.29,
-                     0.0923, 0.0442, 0.313,
-                     1.19, 0.0294, 1.9, 0.0755, 0.13, 4.93, 0.0977,
-                     0.515, 0.079, 0.589, 0.103, 1.81, 0.18, 1.2};
-  FamilyCosts tiled{0.0818, 0.24, 0.923, 0.0628, 2.13, 0.289,
-                    0.102, 0.6, 0.199,
-                    0.0539, 0.0865, 4.71,
-                    0.0566, 0.0385, 1.9,
-                    1.51, 1.56, 0.976, 0.496, 1.74, 0.102, 0.284,
-                    0.0903, 0.0588, 1.01, 0.118, 0.808, 0.367, 0.175};
-  FamilyCosts weight_only{0.0611, 0.495, 1.05, 0.278, 1.64, 0.0813,
-                          0.127, 1.38, 0.374,
-                          0.697, 1.15, 2.27,
-                          0.74, 0.00971, 2.45,
-                          1.42, 0.103, 1.02, 0.13, 0.346, 1.22, 0.196,
-                          0.362, 0.217, 0.838, 0.605, 1.45, 0.456, 0.207};
+  FamilyCosts decode{0.119, 0.129, 0.58, 0.106, 1.77, 0.204,
+                     0.257, 1.52, 0.0962,
+                     1.38, 0.791, 1.43,
+                     0.106, 0.0762, 0.299,
+                     0.969, 0.237, 1.79, 0.0569, 0.198, 4.29, 0.108,
+                     0.424, 0.0639, 0.671, 0.0577, 1.75, 0.191, 1.44};
+  FamilyCosts tiled{0.0785, 0.248, 0.946, 0.0702, 2.15, 0.278,
+                    0.0893, 0.525, 0.204,
+                    0.0561, 0.135, 4.44,
+                    0.0599, 0.0452, 1.84,
+                    1.41, 1.44, 0.98, 0.685, 1.84, 0.226, 0.286,
+                    0.195, 0.123, 1.02, 0.102, 0.964, 0.309, 0.101};
+  FamilyCosts weight_only{0.058, 0.498, 1.05, 0.29, 1.64, 0.077,
+                          0.118, 1.44, 0.379,
+                          0.559, 1.15, 2.43,
+                          0.91, 0.00703, 2.47,
+                          1.57, 0.119, 1.04, 0.125, 0.359, 1.18, 0.168,
+                          0.342, 0.212, 0.791, 0.605, 1.45, 0.506, 0.134};
   // clang-format on
-  double memory_time_factor = 0.942;
-  double step_of_two_strips_factor = 1.12;
-  double cold_fetch_factor = 0.752;
-  double start_of_two_strips = 1.48;
-  double step_per_weight_scale = 0.00215;
-  double token_traffic_share = 0.392;
-  double shared_weight_traffic_share = 1.65;
-  double start_of_pair = 0.786;
-  double staging = 0.445;
-  double staging_of_scales = 0.701;
-  double staging_time_factor = 0.935;
-  double rolling_share = 0.902;
-  double preloaded_share_while_staging = 2.44;
-  double store_per_128x128 = 1.57;
-  double last_store_per_128x128 = 0.877;
+  double memory_time_factor = 0.939;
+  double step_of_two_strips_factor = 1.1;
+  double cold_fetch_factor = 0.738;
+  double start_of_two_strips = 1.42;
+  double step_per_weight_scale = 0.0018;
+  double token_traffic_share = 0.373;
+  double shared_weight_traffic_share = 1.61;
+  double start_of_pair = 0.757;
+  double staging = 0.519;
+  double staging_of_scales = 0.699;
+  double staging_time_factor = 0.841;
+  double rolling_share = 0.977;
+  double preloaded_share_while_staging = 1.92;
+  double store_per_128x128 = 1.49;
+  double last_store_per_128x128 = 0.879;
   // The time in which the quantizing warps finish the first tiles' tokens.
-  double rolling_start = 2.54;
-  double rolling_token = 1.81;
-  double rolling_round = 1.22;
+  double rolling_start = 2.67;
+  double rolling_token = 1.42;
+  double rolling_round = 1.2;
   // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
-  double step_without_scales_factor = 0.981;
-  double step_of_int8_throughout_factor = 0.856;
-  double step_of_int8_factor = 1.38;
-  double step_of_fine_factor = 2.41;
+  double step_without_scales_factor = 0.975;
+  double step_of_int8_throughout_factor = 0.888;
+  double step_of_int8_factor = 1.43;
+  double step_of_fine_factor = 2.53;
   /// Decoding, over that of int4 in groups of 128.
-  double other_decoding_factor = 1.57;
+  double other_decoding_factor = 1.55;
   /// What a decode kernel waits for each chunk of activations after the first.
-  double later_chunk = 0.193;
+  double later_chunk = 0.312;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.
