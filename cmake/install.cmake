@@ -11,7 +11,7 @@ write_basic_package_version_file(octad-config-version.cmake COMPATIBILITY SameMa
 install(FILES ${PROJECT_BINARY_DIR}/octad-config.cmake ${PROJECT_BINARY_DIR}/octad-config-version.cmake
   DESTINATION ${package_dir})
 
-if(OCTAD_TESTS)
+if(OCTAD_TESTS AND NOT CMAKE_CROSSCOMPILING)
   # Installs the library, then builds and runs the example as a project of its own.
   set(prefix ${PROJECT_BINARY_DIR}/installed)
   add_test(NAME Package.Installs COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
