@@ -74,7 +74,7 @@ void convert(const QuantizedView& q, const QuantizedView& out, const Context& co
   check_has_data(kOut, out);
   const bool shares_codes = is_same_memory(out.codes, q.codes);
   if (shares_codes && out.codes.dtype == q.codes.dtype) {
-    check_writable(kOut.scales(), out.scales);
+    check_writable_scales(kOut, out);
   } else {
     check_writable(kOut, out);
   }

@@ -182,11 +182,17 @@ void check_has_data(const Argument& argument, const PackedWeights& weights) {
   check_has_data(argument, as_bytes(weights));
 }
 
-void check_writable(const Argument& argument, const QuantizedView& view) {
-  check_writable(argument.codes(), view.codes);
+void check_writable_scales(const Argument& argument, const QuantizedView& view) {
   check_writable(argument.scales(), view.scales);
   for_each_tensor(argument, view, [&](const Argument& part, const TensorView& tensor) {
     if (&tensor != &view.scales) check_apart(argument.scales(), view.scales, part, tensor);
+  });
+}
+
+void check_writable(const Argument& argument, const QuantizedView& view) {
+  check_writable(argument.codes(), view.codes);
+  check_writable_scales(argument, view);
+  for_each_tensor(argument, view, [&](const Argument& part, const TensorView& tensor) {
     if (&tensor != &view.scales && &tensor != &view.codes) check_apart(argument.codes(), view.codes, part, tensor);
   });
 }

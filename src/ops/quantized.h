@@ -34,6 +34,7 @@ void check_packed(const Argument& argument, const PackedWeights& weights, Device
 
 void check_has_data(const Argument& argument, const QuantizedView& view);
 void check_has_data(const Argument& argument, const PackedWeights& weights);
+void check_writable_scales(const Argument& argument, const QuantizedView& view);
 void check_writable(const Argument& argument, const QuantizedView& view);
 void check_apart(const Argument& argument, const TensorView& output, const Argument& other, const QuantizedView& input);
 void check_apart(const Argument& argument, const QuantizedView& output, const Argument& other, const TensorView& input);

@@ -46,12 +46,18 @@ add_executable(octad_tests
   cpu/isa_test.cpp
   cpu/parallel_test.cpp
   cpu/plan_test.cpp
+  formats/block_scale_test.cpp
   formats/format_test.cpp
   formats/minifloat_test.cpp
+  formats/scale_grid_test.cpp
   formats/tensor_view_test.cpp
+  ops/convert_test.cpp
   ops/matmul_test.cpp
+  ops/norm_test.cpp
   ops/packed_weights_test.cpp
-  ops/quantize_test.cpp)
+  ops/quantize_test.cpp
+  ops/rotary_test.cpp
+  ops/stacks_test.cpp)
 target_link_libraries(octad_tests PRIVATE octad_kernel_tests)
 
 # Some tests start more threads than there are cores, where a waiting thread should sleep rather than spin.

@@ -7,8 +7,6 @@
 #include <limits>
 #include <string>
 
-#include "formats/block_scale.h"
-
 namespace octad::test {
 namespace {
 
@@ -104,12 +102,44 @@ TEST(E4M3, HasTheKnownBytes) {
   EXPECT_EQ(float_bits(e4m3_to_float(0x80)), float_bits(-0.0f));
 }
 
-TEST(BlockScale, MapsTheLargestMagnitudeTo448) {
-  EXPECT_EQ(e4m3_block_scale(float_bits(7)), 1.0f / 64);
-  EXPECT_EQ(e4m3_block_scale(0), 1e-10f / 448);
-  EXPECT_EQ(e4m3_block_scale(float_bits(Limits::max())), Limits::max() / 448);
-  EXPECT_TRUE(std::isnan(e4m3_block_scale(kFloatInfinityBits)));
-  EXPECT_TRUE(std::isnan(e4m3_block_scale(kFloatNanBits)));
+TEST(Fnuz, DecodesEveryCode) {
+  const Narrow& e4m3 = kNarrowTypes[0];
+  for (uint32_t code = 0; code < 256; ++code) {
+    if (code == 0x80) continue;
+    ASSERT_EQ(fnuz_to_float(code), (code < 128 ? 0.5 : -0.5) * e4m3.value(code % 128)) << code;
+  }
+  EXPECT_EQ(fnuz_to_float(0x40), 1);
+  EXPECT_EQ(fnuz_to_float(0x7f), 240);
+  EXPECT_TRUE(std::isnan(fnuz_to_float(0x80)));
+}
+
+TEST(Fnuz, HoldsHalfOfEveryE4M3Value) {
+  for (uint32_t code = 0; code < 256; ++code) {
+    const float half = fnuz_to_float(fnuz_from_e4m3(code));
+    ASSERT_TRUE(code % 128 == 0x7f ? std::isnan(half) : 2 * half == e4m3_to_float(code)) << code;
+  }
+}
+
+TEST(E8M0, EveryCodeIsAPowerOfTwo) {
+  for (int code = 0; code < 255; ++code) {
+    const float power = std::ldexp(1.0f, code - 127);
+    ASSERT_EQ(e8m0_to_float(code), power) << code;
+    ASSERT_EQ(e8m0_of_power(power), code);
+  }
+  EXPECT_TRUE(std::isnan(e8m0_to_float(255)));
+  EXPECT_EQ(e8m0_of_power(Limits::quiet_NaN()), 255);
+}
+
+TEST(E8M0, RoundsUpFromJustAboveEachPower) {
+  for (int code = 1; code < 255; ++code) {
+    const float power = std::ldexp(1.0f, code - 127);
+    ASSERT_EQ(e8m0_at_least(std::nextafter(power, 0.0f)), code);
+    ASSERT_EQ(e8m0_at_least(power), code);
+    ASSERT_EQ(e8m0_at_least(std::nextafter(power, Limits::infinity())), code + 1);
+  }
+  EXPECT_EQ(e8m0_at_least(0), 0);
+  EXPECT_EQ(e8m0_at_least(Limits::infinity()), 255);
+  EXPECT_EQ(e8m0_at_least(float_from_bits(0xffffffff)), 255);
 }
 
 }  // namespace

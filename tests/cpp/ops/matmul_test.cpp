@@ -78,8 +78,36 @@ TEST_F(MatmulChecks, RowsMustFormOneMatrix) {
 }
 
 TEST_F(MatmulChecks, ActivationFormat) {
-  call.args.activations = Format::parse("e4m3:128x128");
-  EXPECT_TRUE(is_refused("activations", "e4m3:1x128, or none", "e4m3:128x128"));
+  call.args.activations = Format::parse("int4:row");
+  EXPECT_TRUE(is_refused("activations", "e4m3, e4m3fnuz or int8", "int4:row"));
+  call.args.activations = Format::parse("int8:row");
+  EXPECT_TRUE(is_refused("activations", "e4m3, as the weights have", "int8:row"));
+}
+
+TEST_F(MatmulChecks, NoOptionOfTheActivationsIsIgnored) {
+  const float scale = 1;
+  const auto make_static = [&](const char* format) {
+    call.args.input_scale = TensorView::contiguous(&scale, DType::kFloat32, {1});
+    if (format != nullptr) call.args.activations = Format::parse(format);
+  };
+  make_static(nullptr);
+  EXPECT_TRUE(is_refused("input_scale", "none without a format", "one"));
+  make_static("e4m3:row");
+  EXPECT_TRUE(is_refused("activations", "the block tensor beside input_scale", "e4m3:row"));
+  make_static("e4m3:tensor");
+  call.args.amax_cap = 2;
+  EXPECT_TRUE(is_refused("amax_cap", "none beside input_scale", "2"));
+  make_static("e4m3:tensor");
+  call.args.input_scale = call.bias.vector_view();
+  EXPECT_TRUE(is_refused("input_scale", "one element", "[130]"));
+  make_static("e4m3:tensor");
+  call.args.input_scale = TensorView::contiguous(call.out.data, DType::kFloat32, {1});
+  EXPECT_TRUE(is_refused("out", "memory of its own", "overlaps input_scale"));
+  call.args.amax_cap = 2;
+  EXPECT_TRUE(is_refused("amax_cap", "none without a format", "2"));
+  call.args.activations = Format::parse("e4m3:row");
+  call.args.amax_cap = 0;
+  EXPECT_TRUE(is_refused("amax_cap", "a positive number", "0"));
 }
 
 TEST_F(MatmulChecks, OutputNeedsMemoryOfItsOwn) {
@@ -152,11 +180,19 @@ TEST_F(QuantizedAndPackedChecks, EachArgument) {
   EXPECT_TRUE(is_refused("out", "memory of its own", "overlaps w"));
 }
 
-TEST_F(QuantizedAndPackedChecks, BlocksMayNotStraddleABatch) {
+TEST_F(QuantizedAndPackedChecks, BothSidesHaveOneElement) {
+  call.a().format.element = Element::kE4M3Fnuz;
+  call.a().codes.dtype = DType::kE4M3Fnuz;
+  EXPECT_TRUE(is_refused("a", "e4m3, as the weights have", "e4m3fnuz:1x128"));
+}
+
+TEST_F(QuantizedAndPackedChecks, EachMatrixOfABatchHasItsOwnBlocks) {
   call.a() = {TensorView::contiguous(call.quantized_x.codes.data, DType::kE4M3, {2, 1, 200}),
               TensorView::contiguous(call.quantized_x.scales.data, DType::kFloat32, {2, 1, 2}),
               Format::parse("e4m3:128x128")};
-  EXPECT_TRUE(is_refused("a", "whole blocks of rows", "e4m3:128x128 of [2, 1, 200]"));
+  call.args.out = TensorView::contiguous(call.out.data, DType::kFloat32, {2, 1, 130});
+  call.run();
+  EXPECT_TRUE((Problem{.a = call.quantized_x, .w = call.weights, .bias = call.bias}.is_solved_by(call.out)));
 }
 
 }  // namespace

@@ -58,13 +58,15 @@ TEST_F(UnpackChecks, EachArgument) {
   expect_both_are_checked("out", "w");
   expect_output_is_checked("out.codes", call.q.codes);
   expect_output_is_checked("out.scales", call.q.scales);
+  call.q.scales.dtype = DType::kBFloat16;
+  EXPECT_TRUE(is_refused("out.scales", "dtype float32", "bfloat16"));
 }
 
 TEST(PackedBytes, ChecksFormatAndShape) {
   const auto sizing = [](int64_t rows, const char* format) {
     return [=] { return packed_bytes({nullptr, {}, rows, 8, Format::parse(format)}); };
   };
-  EXPECT_TRUE(refuses(sizing(8, "int4:row"), "packed_bytes: weights", "e4m3:1x128", "int4:row"));
+  EXPECT_TRUE(refuses(sizing(8, "int4:row"), "packed_bytes: weights", "e4m3, e4m3fnuz or int8", "int4:row"));
   EXPECT_TRUE(refuses(sizing(-8, "e4m3:1x128"), "packed_bytes: weights", "extents from 0", "[-8, 8]"));
   EXPECT_EQ(sizing(0, "e4m3:1x128")(), 0U);
 }

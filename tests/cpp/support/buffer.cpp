@@ -48,7 +48,7 @@ Tensor::Tensor(DType type, int64_t row_count, int64_t col_count, Layout layout)
   if (layout == Layout::kTransposed) row_stride = 1, col_stride = rows;
   if (layout == Layout::kSpacedColumns) row_stride = 2 * cols, col_stride = 2;
   const int64_t count = rows * cols == 0 ? 0 : (rows - 1) * row_stride + (cols - 1) * col_stride + 1;
-  const size_t bytes = count * element_bytes();
+  const size_t bytes = count * size_bytes(dtype);
   using enum GuardedBuffer::Touches;
   buffer = layout == Layout::kFarRows
                ? GuardedBuffer::sparse(bytes)

@@ -74,9 +74,13 @@ class CheckedCall : public testing::Test {
   }
 
   void expect_format_is_checked(const std::string& argument, Format& format) {
-    for (const char* spelling : {"e4m3:row", "e4m3:64x64", "e4m3:1x128:e8m0", "e4m3fnuz:1x128", "int8:128x128"}) {
+    for (const char* spelling : {"int4:row", "uint8:1x128", "mxfp4", "nvfp4"}) {
       format = Format::parse(spelling);
-      EXPECT_TRUE(is_refused(argument, "e4m3:1x128 or e4m3:128x128", spelling));
+      EXPECT_TRUE(is_refused(argument, "e4m3, e4m3fnuz or int8, with float or e8m0 scales", spelling));
+    }
+    for (const int block_rows : {0, Format::kAll, Format::kMaxBlockExtent + 1}) {
+      format.block_rows = block_rows;
+      EXPECT_TRUE(is_refused(argument, "the block tensor, row or RxC", std::to_string(block_rows) + "x128"));
     }
   }
 
