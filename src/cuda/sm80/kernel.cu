@@ -3,8 +3,8 @@
 // A block computes one tile of tokens by weight rows. Its threads copy both operands through a ring in shared memory
 // (loader.cuh), and its warps each multiply a part of the tile (multiplier.cuh). Where tiles must be small to keep
 // every SM busy, warps also split each stage along K, and add their sums in a fixed order (epilogue.cuh). Blocks
-// exchange nothing. Blocks that walk over several tiles were measured to gain 2% at best on an H100, and to lose a
-// third where several share an SM.
+// exchange nothing. They are not persistent: with large tiles that gains a few percent on an H100, but loses a third
+// where several blocks share an SM.
 #include <utility>
 
 #include "cuda/sm80/epilogue.cuh"
