@@ -15,6 +15,7 @@ target_sources(octad PRIVATE
   src/cpu/scales.cpp
   src/cpu/segments.cpp
   src/cpu/source.cpp
+  src/cpu/task_weights.cpp
   src/cpu/views.cpp)
 
 # Only these files get instruction-set flags, so the library loads on any x86-64 processor.

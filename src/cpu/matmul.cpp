@@ -14,10 +14,9 @@
 
 #include "cpu/activations.h"
 #include "cpu/backend.h"
-#include "cpu/panels.h"
 #include "cpu/parallel.h"
 #include "cpu/plan.h"
-#include "cpu/segments.h"
+#include "cpu/task_weights.h"
 #include "cpu/views.h"
 
 namespace octad::cpu {
@@ -41,7 +40,8 @@ class Worker {
         plan_(pass.plan),
         multiplier_(*pass.plan.multiplier),
         activations_(pass.activations),
-        w_(pass.product.w) {}
+        w_(pass.product.w),
+        weights_(pass.kernels, w_, plan_) {}
 
   void run_task(int64_t first_token, int64_t first_panel) {
     first_token_ = first_token;
@@ -51,14 +51,10 @@ class Worker {
         static_cast<int>(std::min<int64_t>(plan_.task_panels, ceil_div(w_.values.rows, kPanelRows) - first_panel));
     std::fill_n(sums_, tokens_ * kSumsStride, 0.0f);
     if (multiplier_.operand == DType::kInt8) std::fill_n(carried_, tokens_ * kSumsStride, 0);
-    std::fill_n(nan_rows_, kMaxTilePanels, 0);
-    if (w_.packing == Packing::kCpuPanels && w_.values.cols != 0) {
-      std::copy_n(packed_nan_rows(w_.values) + first_panel, panels_, nan_rows_);
-    }
+    weights_.start_task(first_panel, panels_);
     if (plan_.method == Method::kDot) {
       dot_panel();
-    } else if (w_.values.cols != 0) {
-      find_scales();
+    } else {
       for (const Segment& segment : activations_.segments()) multiply_segment(segment);
     }
     store_results();
@@ -66,23 +62,15 @@ class Worker {
 
  private:
   void multiply_segment(const Segment& segment) {
-    const uint8_t* codes[kMaxTilePanels] = {};
-    for (int panel = 0; panel < kMaxTilePanels; ++panel) {
-      // Past the last panel a tile repeats the first one. Those sums are never stored.
-      codes[panel] = panel < panels_ ? find_codes(panel, segment) : codes[0];
-    }
-    load_scales(segment.w_block);
+    weights_.move_to(segment);
     for (int panel = 0; panel < panels_; panel += plan_.tile_panels) {
       Tile tile;
+      weights_.describe(segment, panel, tile);
       tile.activations = activations_.words(segment, first_token_);
-      for (int slot = 0; slot < kMaxTilePanels; ++slot) tile.codes[slot] = codes[(panel + slot) % kMaxTilePanels];
       tile.decoded = decoded_;
-      tile.scales = scales_ + panel * kPanelRows;
       tile.token_scales = activations_.token_scales(segment, first_token_);
       tile.sums = sums_ + panel * kPanelRows;
       tile.carried = carried_ + panel * kPanelRows;
-      tile.depth = segment.depth;
-      tile.prefetch_offset_bytes = prefetch_offset(panel, segment);
       if (panel == 0 && multiplier_.add_spills != nullptr) {
         multiplier_.add_spills(tile, activations_.spills(segment, first_token_, tokens_, panels_));
       }
@@ -108,33 +96,6 @@ class Worker {
     }
   }
 
-  // Where the kernel prefetches, as it walks through a segment of each panel.
-  [[nodiscard]] int64_t prefetch_offset(int panel, const Segment& segment) const {
-    const Matrix& codes = w_.values;
-    const int64_t col = segment.col;
-    if (w_.packing == Packing::kCpuPanels) {
-      // Further along the panel, or near its end in the one that the next task has in this place.
-      const int64_t ahead = std::max(segment.depth, kBlockSize);
-      if (col + ahead < codes.cols) return ahead * kPanelRows;
-      return plan_.task_panels * cpu_panels::panel_bytes(codes.cols) + (ahead - codes.cols) * kPanelRows;
-    }
-    // As much of the next task's rows as this tile is of its own. They come in the order they lie in: memory is
-    // slow to give a little of each of many rows.
-    const int64_t done = (col * plan_.task_panels + panel * segment.depth) * kPanelRows;
-    const int64_t row = (first_panel_ + plan_.task_panels) * kPanelRows + done / codes.cols;
-    if (codes.col_stride != 1 || row >= codes.rows) return 0;
-    return reinterpret_cast<intptr_t>(address(codes, row, done % codes.cols)) -
-           reinterpret_cast<intptr_t>(gathered_ + panel * segment.depth * kPanelRows);
-  }
-
-  const uint8_t* find_codes(int panel, const Segment& segment) {
-    if (w_.packing == Packing::kCpuPanels) return packed_panel(w_.values, first_panel_ + panel, segment.col);
-    uint8_t* to = gathered_ + panel * segment.depth * kPanelRows;
-    const Matrix from = window(w_.values, (first_panel_ + panel) * kPanelRows, segment.col, kPanelRows, segment.depth);
-    nan_rows_[panel] |= gather_panel(&kernels_, from, to);
-    return to;
-  }
-
   void dot_panel() {
     const Matrix& codes = w_.values;
     const int64_t first_row = first_panel_ * kPanelRows;
@@ -154,25 +115,7 @@ class Worker {
     }
     if (!saw_nan) return;
     // Packing finds the rows that it was in.
-    for (const Segment& segment : activations_.segments()) find_codes(0, segment);
-  }
-
-  void find_scales() {
-    const int64_t first_row = first_panel_ * kPanelRows;
-    const int rows = plan_.task_panels * kPanelRows;
-    const auto first_scale = [&](int row) { return w_.scale_at(std::min(first_row + row, w_.values.rows - 1), 0); };
-    first_scales_[0] = first_scale(0);
-    rows_share_scales_ = first_scales_[0] == first_scale(rows - 1);
-    for (int row = 1; row < rows && !rows_share_scales_; ++row) first_scales_[row] = first_scale(row);
-    loaded_block_ = -1;
-  }
-
-  void load_scales(int block) {
-    if (block == loaded_block_) return;
-    loaded_block_ = block;
-    const int64_t offset = block * w_.scales.col_stride;
-    if (rows_share_scales_) return std::fill(scales_, scales_ + kSumsStride, float{first_scales_[0][offset]});
-    for (int row = 0; row < plan_.task_panels * kPanelRows; ++row) scales_[row] = first_scales_[row][offset];
+    for (const Segment& segment : activations_.segments()) weights_.move_to(segment);
   }
 
   void store_results() const {
@@ -185,8 +128,9 @@ class Worker {
       kernels_.rows->convert(bias.data, bias.dtype, addends, DType::kFloat32, bias.cols, 1.0f);
     }
     for (int panel = 0; panel < panels_; ++panel) {
-      for (int row = 0; nan_rows_[panel] >> row != 0; ++row) {
-        if ((nan_rows_[panel] >> row & 1) != 0) addends[panel * kPanelRows + row] = float_from_bits(kFloatNanBits);
+      const RowMask nan_rows = weights_.nan_rows(panel);
+      for (int row = 0; nan_rows >> row != 0; ++row) {
+        if ((nan_rows >> row & 1) != 0) addends[panel * kPanelRows + row] = float_from_bits(kFloatNanBits);
       }
     }
     for (int64_t token = 0; token < tokens_; ++token) {
@@ -209,15 +153,8 @@ class Worker {
   int64_t first_panel_ = 0;
   int tokens_ = 0;
   int panels_ = 0;
-  RowMask nan_rows_[kMaxTilePanels];
 
-  // Of each row of the task, or only of the first if they are all the same.
-  const float* first_scales_[kSumsStride];
-  bool rows_share_scales_ = false;
-  int loaded_block_ = -1;
-
-  alignas(kCacheLineBytes) float scales_[kSumsStride];
-  alignas(kCacheLineBytes) uint8_t gathered_[kMaxTilePanels * kPanelRows * kChunkWords * sizeof(Word)];
+  TaskWeights weights_;
   alignas(kCacheLineBytes) Word decoded_[kMaxDecodedPanels * kPanelRows * kChunkWords];
   alignas(kCacheLineBytes) float sums_[kMaxTaskTokens * kSumsStride];
   alignas(kCacheLineBytes) uint32_t carried_[kMaxTaskTokens * kSumsStride];

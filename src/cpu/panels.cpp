@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/views.h"
+#include "cpu/zip.h"
 
 namespace octad::cpu {
 namespace {
@@ -11,54 +12,17 @@ namespace {
 using cpu_panels::group_cols;
 using cpu_panels::offset_in_panel;
 
-// Every 64-bit processor has vectors of this size, and zips them in one instruction.
-using Bytes = uint8_t __attribute__((vector_size(16)));
-using Quads = uint32_t __attribute__((vector_size(16)));
-static_assert(sizeof(Bytes) == kPanelRows);
-
 template <class Vector>
-Vector load(const uint8_t* from) {
-  Vector vector;
-  memcpy(&vector, from, sizeof vector);
-  return vector;
-}
-
-template <class Vector>
-struct Zipped {
-  Vector low;
-  Vector high;
-};
-
-Zipped<Bytes> zip(Bytes a, Bytes b) {
-  return {__builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23),
-          __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)};
-}
-
-Zipped<Quads> zip(Quads a, Quads b) {
-  return {__builtin_shufflevector(a, b, 0, 4, 1, 5), __builtin_shufflevector(a, b, 2, 6, 3, 7)};
-}
-
-template <class Vector>
-void store(const Zipped<Vector>& zipped, uint8_t* low, int64_t step_bytes) {
-  memcpy(low, &zipped.low, sizeof(Vector));
-  memcpy(low + step_bytes, &zipped.high, sizeof(Vector));
-}
-
-// Transposes the four vectors that lie `stride` bytes apart: two rounds of zips put element i of each side by side.
-template <class Vector>
-void zip_four(const uint8_t* from, int64_t stride, uint8_t* to, int64_t to_stride) {
-  const auto even = zip(load<Vector>(from), load<Vector>(from + 2 * stride));
-  const auto odd = zip(load<Vector>(from + stride), load<Vector>(from + 3 * stride));
-  store(zip(even.low, odd.low), to, to_stride);
-  store(zip(even.high, odd.high), to + 2 * to_stride, to_stride);
+void zip_strided(const uint8_t* from, int64_t stride, uint8_t* to, int64_t to_stride) {
+  zip_four<Vector>({from, from + stride, from + 2 * stride, from + 3 * stride}, to, to_stride);
 }
 
 // `Kernels::interleave` for int8.
 void interleave_quads(const uint8_t* rows, int64_t row_stride, int64_t cols, uint8_t* panel) {
   for (int row = 0; row < kPanelRows; row += 4) {
     for (int64_t col = 0; col < cols; col += sizeof(Quads)) {
-      zip_four<Quads>(rows + row * row_stride + col, row_stride, panel + offset_in_panel(DType::kInt8, row, col),
-                      kCacheLineBytes);
+      zip_strided<Quads>(rows + row * row_stride + col, row_stride, panel + offset_in_panel(DType::kInt8, row, col),
+                         kCacheLineBytes);
     }
   }
 }
@@ -82,13 +46,16 @@ RowMask find_nan_rows(DType dtype, const uint8_t* panel, int64_t bytes) {
 void gather_columns(const Matrix codes, int64_t first_col, uint8_t* panel) {
   const int group = group_cols(codes.dtype);
   int64_t col = first_col;
+  static_assert(sizeof(Bytes) == kPanelRows);
   // In a transposed matrix, a panel only has to zip the columns of a group.
   for (; codes.rows == kPanelRows && codes.row_stride == 1 && col + group <= codes.cols; col += group) {
     const uint8_t* from = codes.at<uint8_t>(0, col);
     if (group == 4) {
-      zip_four<Bytes>(from, codes.col_stride, panel + col * kPanelRows, sizeof(Bytes));
+      zip_strided<Bytes>(from, codes.col_stride, panel + col * kPanelRows, sizeof(Bytes));
     } else {
-      store(zip(load<Bytes>(from), load<Bytes>(from + codes.col_stride)), panel + col * kPanelRows, sizeof(Bytes));
+      Bytes pairs[2];
+      zip_two(from, from + codes.col_stride, pairs);
+      memcpy(panel + col * kPanelRows, pairs, sizeof pairs);
     }
   }
   memset(panel + col * kPanelRows, 0, cpu_panels::panel_bytes(codes.cols) - col * kPanelRows);

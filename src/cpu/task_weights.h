@@ -1,0 +1,72 @@
+// The weights of one task of a product as its kernels read them, for segment after segment.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.h"
+#include "cpu/plan.h"
+#include "formats/operands.h"
+
+namespace octad::cpu {
+
+/// Finds codes in their panels, or gathers them into that order, and puts the rows' scales side by side. It does both
+/// for several narrow segments at once, so that each cache line is visited once.
+class TaskWeights {
+ public:
+  TaskWeights(const Kernels& kernels, const ScaledMatrix& w, const Plan& plan)
+      : kernels_(kernels), w_(w), plan_(plan) {}
+
+  void start_task(int64_t first_panel, int panels);
+
+  /// Segments come in order of K.
+  void move_to(const Segment& segment) {
+    if (segment.col + segment.depth > end_col_) find_codes(segment);
+    if (segment.w_block >= end_block_) load_scales(segment.w_block);
+  }
+
+  /// Fills in what concerns the weights, for the task's panels from `panel` on.
+  void describe(const Segment& segment, int panel, Tile& tile) const {
+    for (int slot = 0; slot < kMaxTilePanels; ++slot) {
+      tile.codes[slot] = codes_[(panel + slot) % kMaxTilePanels] + (segment.col - first_col_) * kPanelRows;
+    }
+    tile.scales = scales_[segment.w_block - first_block_] + panel * kPanelRows;
+    tile.depth = segment.depth;
+    tile.prefetch_offset_bytes = prefetch_offset_bytes_[panel];
+  }
+
+  /// The rows that hold a NaN: of unpacked weights, only in the segments so far.
+  [[nodiscard]] RowMask nan_rows(int panel) const { return nan_rows_[panel]; }
+
+ private:
+  static constexpr int kLoadedBlocks = kCacheLineBytes / sizeof(float);
+
+  void find_codes(const Segment& segment);
+  [[nodiscard]] int64_t gathered_prefetch_offset(int panel) const;
+  void find_scales();
+  void load_scales(int first_block);
+
+  const Kernels& kernels_;
+  const ScaledMatrix& w_;
+  const Plan& plan_;
+
+  int64_t first_panel_ = 0;
+  int panels_ = 0;
+  RowMask nan_rows_[kMaxTilePanels];
+
+  // The columns at hand, and where each panel has them.
+  int64_t first_col_ = 0;
+  int64_t end_col_ = 0;
+  const uint8_t* codes_[kMaxTilePanels];
+  int64_t prefetch_offset_bytes_[kMaxTilePanels];
+
+  // Of each row of the task, or only of the first if they are all the same.
+  const float* first_scales_[kSumsStride];
+  bool rows_share_scales_ = false;
+  int first_block_ = 0;
+  int end_block_ = 0;
+
+  alignas(kCacheLineBytes) float scales_[kLoadedBlocks][kSumsStride];
+  alignas(kCacheLineBytes) uint8_t gathered_[kMaxTilePanels * kPanelRows * kChunkWords * sizeof(Word)];
+};
+
+}  // namespace octad::cpu
