@@ -66,6 +66,7 @@ Activations::Activations(const RowKernels* kernels, const Product& product, cons
       a_(product.a),
       multiplier_(*plan.multiplier),
       order_(plan.method == Method::kDot ? multiplier_.dot_order : ColumnOrder::kPlain),
+      weight_offset_(plan.method == Method::kDot ? multiplier_.dot_weight_offset : multiplier_.weight_offset),
       spills_codes_(multiplier_.add_spills != nullptr && plan.method != Method::kDot),
       count_(count),
       tokens_(plan.pass_tokens),
@@ -181,12 +182,12 @@ void Activations::convert_codes(int64_t row, int64_t token) const {
       const int cols = segment.end - segment.first;
       copy(window(a_.values, row, segment.first, 1, cols), {to, DType::kInt8, 1, cols, cols});
       const auto* codes = static_cast<const int8_t*>(to);
-      if (multiplier_.weight_offset != 0) run_sum = std::accumulate(codes, codes + cols, run_sum);
+      if (weight_offset_ != 0) run_sum = std::accumulate(codes, codes + cols, run_sum);
     } else {
       convert_run(row, segment.first, segment.end, to, power_of_two(multiplier_.decoder_exponent));
     }
     if (!segment.ends_run) continue;
-    *token_scales(segment, token) = {*a_.scale_at(row, segment.a_block) * factor, -multiplier_.weight_offset * run_sum};
+    *token_scales(segment, token) = {*a_.scale_at(row, segment.a_block) * factor, -weight_offset_ * run_sum};
     run_sum = 0;
   }
 }

@@ -75,6 +75,7 @@ class Activations {
   const ScaledMatrix& a_;
   const Multiplier& multiplier_;
   ColumnOrder order_;
+  int weight_offset_;
   bool spills_codes_;
   SegmentCount count_;
   int64_t tokens_;

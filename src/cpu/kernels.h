@@ -160,6 +160,7 @@ struct Multiplier {
   bool (*dot[kMaxDotTokens])(const DotTile& tile);
   int dot_tokens;
   ColumnOrder dot_order;
+  int dot_weight_offset;
 
   /// In place of all those, a kernel on matrix registers for `kMaxDecodedPanels` and any number of tokens. It reads
   /// whole registers of activations. A thread calls it between `claim` and `release`.

@@ -20,13 +20,35 @@ struct Quads {
 
   // In place and in the order written, as `Vector::accumulate` is.
   static OCTAD_INLINE void accumulate(Bits& sums, Bits a, Bits w) {
-    Bits products;
-    asm volatile(
-        "vpmaddubsw %2, %3, %1\n\t"
-        "vpmaddwd %4, %1, %1\n\t"
-        "vpaddd %1, %0, %0"
-        : "+x"(sums), "=&x"(products)
-        : "x"(a), "x"(w), "x"(Bits{} + 0x00010001U));
+    const __m256i pairs = _mm256_maddubs_epi16(reinterpret_cast<__m256i>(w), reinterpret_cast<__m256i>(a));
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  }
+};
+
+// For dot kernels, which take any activations at the price of a second product. The magnitudes of the positive and of
+// the negative ones are the unsigned side in turn. A pair's sum may be 2^15, so it is its negative that is formed.
+struct DotQuads {
+  using Vector = avx2::Vector;
+  using Bits = Vector::Bits;
+  static constexpr int kWeightOffset = 0;
+
+  struct Magnitudes {
+    __m256i positive;
+    __m256i negative;
+  };
+
+  static OCTAD_INLINE Magnitudes activations(Bits codes) {
+    const auto all = reinterpret_cast<__m256i>(codes);
+    const __m256i positive = _mm256_max_epi8(all, _mm256_setzero_si256());
+    return {positive, _mm256_sub_epi8(positive, all)};
+  }
+
+  static OCTAD_INLINE __m256i weights(Bits codes) { return reinterpret_cast<__m256i>(codes); }
+
+  static OCTAD_INLINE void accumulate(Bits& sums, const Magnitudes& a, __m256i w) {
+    const __m256i negated = _mm256_sub_epi16(_mm256_maddubs_epi16(a.negative, w), _mm256_maddubs_epi16(a.positive, w));
+    sums += reinterpret_cast<Bits>(_mm256_madd_epi16(negated, _mm256_set1_epi16(-1)));
+    asm volatile("" : "+x"(sums));
   }
 
   static OCTAD_INLINE uint32_t reduce_add(Bits a) {
@@ -46,6 +68,6 @@ struct Tiling {
 
 }  // namespace
 
-constinit const Multiplier kIntegers = kernels::make_integer_multiplier<Quads, Tiling>("vpmaddubsw", 32);
+constinit const Multiplier kIntegers = kernels::make_integer_multiplier<Quads, Tiling, DotQuads>("vpmaddubsw", 32);
 
 }  // namespace octad::cpu::avx2

@@ -65,24 +65,24 @@ struct IntegerSums {
 
   template <int kTokens, int kVectors>
   static OCTAD_INLINE void end_segment(const Tile& tile, const Lanes (&sums)[kTokens][kVectors]) {
-    if (tile.token_scales == nullptr) {
-      OCTAD_UNROLL
-      for (int i = 0; i < kTokens * kVectors; ++i) {
-        uint32_t* carried = tile.carried + i / kVectors * kSumsStride + i % kVectors * V::kLanes;
-        store_as(carried, load_as<Lanes>(carried) + sums[i / kVectors][i % kVectors]);
-      }
-      return;
+    const auto carried = [&](int64_t t, int64_t v) { return tile.carried + t * kSumsStride + v * V::kLanes; };
+    Lanes totals[kTokens][kVectors];
+    OCTAD_UNROLL
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      const int t = i / kVectors;
+      const int v = i % kVectors;
+      totals[t][v] = load_as<Lanes>(carried(t, v)) + sums[t][v];
+      store_as(carried(t, v), totals[t][v]);
     }
+    if (tile.token_scales == nullptr) return;
     OCTAD_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       const auto offset = splat<V>(tile.token_scales[t].offset);
       const auto scale = V::broadcast(tile.token_scales[t].scale);
       OCTAD_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        uint32_t* carried = tile.carried + t * kSumsStride + v * V::kLanes;
-        const Lanes total = load_as<Lanes>(carried) + offset + sums[t][v];
-        store_as(carried, Lanes{});
-        add_scaled<V>(tile, t, v, floats_of_ints<V>(reinterpret_cast<Ints<V>>(total)) * scale);
+        store_as(carried(t, v), Lanes{});
+        add_scaled<V>(tile, t, v, floats_of_ints<V>(reinterpret_cast<Ints<V>>(totals[t][v] + offset)) * scale);
       }
     }
   }
@@ -92,9 +92,9 @@ struct IntegerSums {
 ///
 ///     activations(codes), weights(codes)   each side as `accumulate` takes it
 ///     accumulate(sums, a, w)               adds the four products of each lane
-///     reduce_add(sums)                     the sum of all lanes
+///     reduce_add(sums)                     the sum of all lanes, for dot kernels
 ///     kWeightOffset                        what `weights` adds to each code
-///     kSaturates                           whether `accumulate` needs `|a[2i] + a[2i+1]| <= 128`
+///     kSaturates                           whether `accumulate` needs `|a[2i] + a[2i+1]| <= 128`, for tile kernels
 template <class Q>
 struct IntegerArithmetic : IntegerSums<typename Q::Vector> {
   using Lanes = typename Q::Vector::Bits;

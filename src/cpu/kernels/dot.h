@@ -70,14 +70,10 @@ OCTAD_INLINE void add_integer_line(const Word* words, const Int8RowDecoder<V>& d
   for (int word = 0; word < kCacheLineBytes / int{sizeof(Word)}; word += V::kLanes) {
     OCTAD_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      const auto all = Q::activations(load_as<typename V::Bits>(words + t * kChunkWords + word));
-      const auto even = all & 0x00ff00ffU;
+      const auto activations = Q::activations(load_as<typename V::Bits>(words + t * kChunkWords + word));
       OCTAD_UNROLL
       for (int row = 0; row < kDotRows; ++row) {
-        const auto weights = Q::weights(decoder.load_codes(row, word));
-        // One code of each pair at a time cannot saturate, and memory is slower than the second product.
-        if constexpr (Q::kSaturates) Q::accumulate(sums[t][row], even, weights);
-        Q::accumulate(sums[t][row], Q::kSaturates ? all ^ even : all, weights);
+        Q::accumulate(sums[t][row], activations, Q::weights(decoder.load_codes(row, word)));
       }
     }
   }

@@ -47,11 +47,13 @@ void multiply(const Tile& shared_tile) {
   Decoder decoder(tile, scratch);
   typename A::Lanes sums[kTokens][Decoder::kVectors] = {};
   const Word* words = tile.activations;
-  for (int64_t k = 0; k < tile.depth; k += kLineCols) {
+  int64_t k = 0;
+  do {
     decoder.advance(k);
     OCTAD_UNROLL
     for (int step = 0; step < kLineCols / A::kWordCols; ++step) add_words(words++, decoder, k, step, sums);
-  }
+    k += kLineCols;
+  } while (k < tile.depth);
   A::end_segment(tile, sums);
 }
 

@@ -63,16 +63,17 @@ consteval Multiplier make_float_multiplier() {
   return table;
 }
 
-/// `IntegerArithmetic` says what `Q` is.
-template <class Q, class Tiling>
+/// `IntegerArithmetic` says what `Q` is. Dot kernels get no spills, so `DotQ` may not saturate.
+template <class Q, class Tiling, class DotQ = Q>
 consteval Multiplier make_integer_multiplier(const char* name, int terms_per_cycle) {
   Multiplier table = tile_kernels<QuadDecoder, Q, Tiling>();
   table.name = name;
   table.terms_per_cycle = terms_per_cycle;
   table.operand = DType::kInt8;
   table.weight_offset = Q::kWeightOffset;
+  table.dot_weight_offset = DotQ::kWeightOffset;
   if constexpr (Q::kSaturates) table.add_spills = add_spills<Q>;
-  for_each_height<Tiling::kDotTokens>([&]<int kTokens>() { table.dot[kTokens - 1] = integer_dot<Q, kTokens>; });
+  for_each_height<Tiling::kDotTokens>([&]<int kTokens>() { table.dot[kTokens - 1] = integer_dot<DotQ, kTokens>; });
   return table;
 }
 
