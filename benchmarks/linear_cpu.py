@@ -1,4 +1,4 @@
-"""Times the block-FP8 layer and product on the CPU, beside torch: python benchmarks/linear_cpu.py --help"""
+"""Times an 8-bit layer and product on the CPU, beside torch: python benchmarks/linear_cpu.py --help"""
 
 import argparse
 import ctypes
@@ -6,6 +6,7 @@ import itertools
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.nn.functional import linear
 
 import octad
@@ -14,9 +15,8 @@ from shapes import CPU_SHAPES, CPU_TOKENS
 from timing import Contender, Timing, copies_for, keep_fastest, measure
 from weights import Weights
 
-RATIOS = [
-    (ours, peer) for ours in ("octad layer", "octad product") for peer in ("read loop", "torch bf16", "torch fp32")
-] + [("octad layer", "octad layer, batch-invariant")]
+PEERS = ["read loop", "torch bf16", "torch fp32", "torch._int_mm", "oneDNN qlinear"]
+RATIOS = [*itertools.product(["octad layer", "octad product"], PEERS), ("octad layer", "octad layer, batch-invariant")]
 
 
 def read_loops(library: Path, weights: Weights) -> dict[str, Contender]:
@@ -30,27 +30,61 @@ def read_loops(library: Path, weights: Weights) -> dict[str, Contender]:
     return {f"read loop {each}": variant(*each) for each in itertools.product((1, 4, 8), (0, 512, 2048))}
 
 
+def int8_peers(a: octad.QTensor, weights: Weights, expected: Tensor) -> dict[str, Contender]:
+    """Both are spared the quantizing of the activations, and the scales that they do not take."""
+    codes = [w.codes for w in weights.plain]
+    scales = weights.plain[0].scales.flatten()
+    sums = expected / a.scales / scales
+    packed = [torch.ops.onednn.qlinear_prepack(each, a.codes.shape) for each in codes]
+    zeros = torch.zeros(len(scales), dtype=torch.int64)
+    # Unsigned activations are several times faster there than signed ones.
+    unsigned = (a.codes.int() + 128).to(torch.uint8)
+
+    def qlinear(i: int) -> Tensor:
+        y: Tensor = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, packed[i], scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return y
+
+    # Without VNNI its sums of pairs saturate at 16 bits, so its error is reported and not checked.
+    error = (qlinear(0) * a.scales - expected).norm() / expected.norm()
+    print(f"oneDNN's relative error at M = {len(expected)}, N = {len(scales)}: {error:.1e}")
+    peers = {"oneDNN qlinear": Contender(qlinear, len(packed))}
+    # Without VNNI this is a scalar loop, which takes seconds for a prompt.
+    if len(expected) == 1 or torch.cpu._is_vnni_supported():
+        peers["torch._int_mm"] = Contender(lambda i: torch._int_mm(a.codes, codes[i].t()), len(codes), sums)
+    return peers
+
+
 def time_shape(m: int, weights: Weights, read_loop: Path) -> dict[str, Timing]:
     n, k = weights.exact.shape
     x = torch.randn(m, k, dtype=torch.bfloat16)
-    wide = x.float()
+    # Only int8 layers quantize their activations on a CPU.
+    activations = weights.scheme.activations
+    a = octad.quantize(x, activations) if activations is not None and activations.element == "int8" else x
+    wide = a.float() if isinstance(a, Tensor) else a.dequantize(torch.float32)
     expected = wide @ weights.exact.t()
     copies = len(weights.plain)
-    fp32 = [weights.exact.clone() for _ in range(copies_for(4 * n * k))]
     contenders = {
         "octad layer": Contender(lambda i: weights.layers[i](x), copies, expected),
         "octad layer, batch-invariant": Contender(lambda i: weights.invariant_layer(i, x), copies, expected),
-        "octad product": Contender(lambda i: octad.matmul(x, weights.plain[i]), copies, expected),
-        "torch fp32": Contender(lambda i: linear(wide, fp32[i]), len(fp32), expected),
+        "octad product": Contender(lambda i: octad.matmul(a, weights.plain[i], out_dtype=x.dtype), copies, expected),
     }
+    if isinstance(a, octad.QTensor) and a.format.block == weights.scheme.weights.block == (1, -1):
+        contenders |= int8_peers(a, weights, expected)
+    else:
+        fp32 = [weights.exact.clone() for _ in range(copies_for(4 * n * k))]
+        contenders["torch fp32"] = Contender(lambda i: linear(wide, fp32[i]), len(fp32), expected)
     if m == 1:
-        contenders["torch bf16"] = Contender(lambda i: linear(x, weights.bf16[i]), copies, expected)
+        narrow = wide.bfloat16()
+        contenders["torch bf16"] = Contender(lambda i: linear(narrow, weights.bf16[i]), copies, expected, 4e-3)
         contenders |= read_loops(read_loop, weights)
     return keep_fastest(measure(contenders, "cpu"), "read loop")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scheme", default="fp8-block", help="such as fp8, int8 or int8-block")
     parser.add_argument("--tokens", nargs="+", type=int, default=CPU_TOKENS, help="the values of M")
     parser.add_argument("--json", type=Path, help="where to write every timing")
     parser.add_argument(
@@ -63,7 +97,7 @@ def main() -> None:
 
     report = Report("cpu", options.json)
     for n, k in CPU_SHAPES:
-        weights = Weights(n, k, "cpu", copies_for(n * k))
+        weights = Weights(n, k, "cpu", copies_for(n * k), options.scheme)
         for m in options.tokens:
             report.add(m, n, k, time_shape(m, weights, options.read_loop), plan=octad.explain(weights.layers[0], m))
     report.print_times()

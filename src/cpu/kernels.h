@@ -76,7 +76,7 @@ struct Tile {
   float* sums;
   /// Likewise: the integer sums of the run so far. Its end moves them to `sums`, and leaves zeros.
   uint32_t* carried;
-  /// `Segment::depth`.
+  /// `Segment::depth`, which is above 0.
   int depth;
   /// From the codes to those that are read next.
   int64_t prefetch_offset_bytes;

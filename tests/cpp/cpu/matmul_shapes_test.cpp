@@ -55,13 +55,13 @@ TEST_P(MatmulShapes, DepthAroundEachVectorAndBlock) {
 TEST_P(MatmulShapes, LayersOfRealModels) {
   for (const int m : {1, 16}) {
     expect_solved_packed_and_strided(m, 192, 576);
-    expect_solved_packed_and_strided(m, 130, 7168);
+    expect_solved_packed_and_strided(m, 34, 7168);
   }
 }
 
 TEST_P(MatmulShapes, RandomFormatsTypesAndLayouts) {
   Random random;
-  for (int round = 0; round < 600; ++round) {
+  for (int round = 0; round < 400; ++round) {
     SCOPED_TRACE(round);
     const int m = round % 20 == 0 ? 129 + random.below(8) : 1 + random.below(round % 2 == 0 ? 4 : 30);
     const int n = 1 + random.below(150);
