@@ -76,7 +76,7 @@ struct Tile {
   float* sums;
   /// Likewise: the integer sums of the run so far. Its end moves them to `sums`, and leaves zeros.
   uint32_t* carried;
-  /// `Segment::depth`.
+  /// `Segment::depth`, which is above 0.
   int depth;
   /// From the codes to those that are read next.
   int64_t prefetch_offset_bytes;
@@ -160,6 +160,7 @@ struct Multiplier {
   bool (*dot[kMaxDotTokens])(const DotTile& tile);
   int dot_tokens;
   ColumnOrder dot_order;
+  int dot_weight_offset;
 
   /// In place of all those, a kernel on matrix registers for `kMaxDecodedPanels` and any number of tokens. It reads
   /// whole registers of activations. A thread calls it between `claim` and `release`.
