@@ -60,53 +60,53 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.119, 0.129, 0.58, 0.106, 1.77, 0.204,
-                     0.257, 1.52, 0.0962,
-                     1.38, 0.791, 1.43,
-                     0.106, 0.0762, 0.299,
-                     0.969, 0.237, 1.79, 0.0569, 0.198, 4.29, 0.108,
-                     0.424, 0.0639, 0.671, 0.0577, 1.75, 0.191, 1.44};
-  FamilyCosts tiled{0.0785, 0.248, 0.946, 0.0702, 2.15, 0.278,
-                    0.0893, 0.525, 0.204,
-                    0.0561, 0.135, 4.44,
-                    0.0599, 0.0452, 1.84,
-                    1.41, 1.44, 0.98, 0.685, 1.84, 0.226, 0.286,
-                    0.195, 0.123, 1.02, 0.102, 0.964, 0.309, 0.101};
-  FamilyCosts weight_only{0.058, 0.498, 1.05, 0.29, 1.64, 0.077,
-                          0.118, 1.44, 0.379,
-                          0.559, 1.15, 2.43,
-                          0.91, 0.00703, 2.47,
-                          1.57, 0.119, 1.04, 0.125, 0.359, 1.18, 0.168,
-                          0.342, 0.212, 0.791, 0.605, 1.45, 0.506, 0.134};
+  FamilyCosts decode{0.118, 0.0718, 0.539, 0.106, 1.92, 0.235,
+                     0.251, 1.52, 0.0958,
+                     1.39, 0.915, 1.56,
+                     0.128, 0.0748, 0.291,
+                     0.911, 0.0905, 1.79, 0.0413, 0.107, 4.14, 0.103,
+                     0.378, 0.0426, 0.573, 0.0389, 1.74, 0.184, 1.49};
+  FamilyCosts tiled{0.0727, 0.249, 0.959, 0.069, 2.18, 0.341,
+                    0.0753, 0.468, 0.191,
+                    0.0553, 0.218, 4.59,
+                    0.0595, 0.0411, 1.87,
+                    1.42, 1.42, 0.992, 0.796, 1.75, 0.246, 0.286,
+                    0.302, 0.151, 0.971, 0.0957, 0.964, 0.314, 0.0564};
+  FamilyCosts weight_only{0.0567, 0.498, 1.11, 0.293, 1.64, 0.0738,
+                          0.113, 1.47, 0.37,
+                          0.49, 1.11, 2.47,
+                          0.957, 0.00559, 2.47,
+                          1.72, 0.121, 1.04, 0.116, 0.386, 1.22, 0.166,
+                          0.328, 0.218, 0.788, 0.59, 1.45, 0.52, 0.103};
   // clang-format on
-  double memory_time_factor = 0.939;
+  double memory_time_factor = 0.937;
   double step_of_two_strips_factor = 1.1;
-  double cold_fetch_factor = 0.738;
-  double start_of_two_strips = 1.42;
-  double step_per_weight_scale = 0.0018;
-  double token_traffic_share = 0.373;
-  double shared_weight_traffic_share = 1.61;
-  double start_of_pair = 0.757;
-  double staging = 0.519;
-  double staging_of_scales = 0.699;
-  double staging_time_factor = 0.841;
-  double rolling_share = 0.977;
-  double preloaded_share_while_staging = 1.92;
-  double store_per_128x128 = 1.49;
-  double last_store_per_128x128 = 0.879;
+  double cold_fetch_factor = 0.723;
+  double start_of_two_strips = 0.921;
+  double step_per_weight_scale = 0.00163;
+  double token_traffic_share = 0.354;
+  double shared_weight_traffic_share = 1.74;
+  double start_of_pair = 0.763;
+  double staging = 0.562;
+  double staging_of_scales = 0.694;
+  double staging_time_factor = 0.8;
+  double rolling_share = 1.02;
+  double preloaded_share_while_staging = 1.93;
+  double store_per_128x128 = 1.52;
+  double last_store_per_128x128 = 0.837;
   // The time in which the quantizing warps finish the first tiles' tokens.
-  double rolling_start = 2.67;
-  double rolling_token = 1.42;
-  double rolling_round = 1.2;
+  double rolling_start = 2.94;
+  double rolling_token = 1.33;
+  double rolling_round = 1.23;
   // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
-  double step_without_scales_factor = 0.975;
-  double step_of_int8_throughout_factor = 0.888;
+  double step_without_scales_factor = 0.958;
+  double step_of_int8_throughout_factor = 0.873;
   double step_of_int8_factor = 1.43;
   double step_of_fine_factor = 2.53;
   /// Decoding, over that of int4 in groups of 128.
-  double other_decoding_factor = 1.55;
+  double other_decoding_factor = 1.56;
   /// What a decode kernel waits for each chunk of activations after the first.
-  double later_chunk = 0.312;
+  double later_chunk = 0.407;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.
