@@ -17,9 +17,10 @@ from shapes import GPU_MODELS, GPU_TOKENS, MODELS, shapes_of
 from timing import Contender, Timing, copies_for, host_time, keep_fastest, measure
 from weights import Weights
 
-# An H100 SXM's attainable rates: bytes, and FP8 operations, in a microsecond.
+# An H100 SXM's attainable rates: bytes, and operations, in a microsecond.
 MEMORY_RATE = 3.1e6
 FP8_RATE = 1580e6
+BF16_RATE = 800e6
 
 # Up to here, layers are also timed with an ordinary kernel before each, which rewrites their input.
 DECODE_TOKENS = 128
@@ -63,27 +64,39 @@ def block_fp8_peers(
     }
 
 
+def is_weight_only(scheme: octad.Scheme) -> bool:
+    """No GPU here has arithmetic for the MX formats."""
+    return scheme.activations in (None, "mxfp8")
+
+
+def weight_bytes(n: int, k: int, scheme: octad.Scheme) -> int:
+    return n * k * scheme.weights.bits // 8
+
+
 def contenders_for(x: Tensor, weights: Weights) -> dict[str, Contender]:
     m = x.shape[0]
-    copies = copies_for(weights.exact.numel(), at_least=32 if m < 2048 else 8)
-    a = octad.quantize(x, weights.scheme.activations)
-    expected = a.dequantize(torch.float32) @ weights.exact.t()
+    copies = copies_for(weight_bytes(*weights.exact.shape, weights.scheme), at_least=32 if m < 2048 else 8)
+    a = None if is_weight_only(weights.scheme) else octad.quantize(x, weights.scheme.activations)
     unquantized = x.float() @ weights.exact.t()
-    calls = {
-        "octad layer": lambda i: weights.layers[i](x),
-        "octad layer, batch-invariant": lambda i: weights.invariant_layer(i, x),
-        "octad product": lambda i: octad.matmul(a, weights.plain[i], out_dtype=torch.bfloat16),
+    expected = unquantized if a is None else a.dequantize(torch.float32) @ weights.exact.t()
+    layer = Contender(lambda i: weights.layers[i](x), copies, expected)
+    contenders = {
+        "octad layer": layer,
+        "octad layer, batch-invariant": replace(layer, call=lambda i: weights.invariant_layer(i, x)),
+        "bf16": Contender(lambda i: x @ weights.bf16[i].t(), copies, unquantized),
     }
-    contenders = {name: Contender(call, copies, expected) for name, call in calls.items()}
-    contenders["bf16"] = Contender(lambda i: x @ weights.bf16[i].t(), copies, unquantized)
+    # For FP8 activations that family has no arithmetic.
+    if a is None or a.format.element == "int8":
+        contenders["octad layer, mma.sync"] = replace(layer, call=functools.partial(on_sm80, layer.call))
+    if a is None:
+        return contenders
 
+    contenders["octad product"] = replace(
+        layer, call=lambda i: octad.matmul(a, weights.plain[i], out_dtype=torch.bfloat16)
+    )
     if weights.scheme != octad.Scheme("fp8-block"):
         cublas, result = cublas_tensor_product(x, weights.exact, copies)
-        contenders["cuBLASLt per-tensor product"] = Contender(cublas, copies, result)
-        # That family has no FP8 arithmetic.
-        result = expected if a.format.element == "int8" else unquantized
-        forced = functools.partial(on_sm80, calls["octad layer"])
-        return contenders | {"octad layer, mma.sync": Contender(forced, copies, result)}
+        return contenders | {"cuBLASLt per-tensor product": Contender(cublas, copies, result)}
 
     contenders |= block_fp8_peers(x, a, weights, expected, copies)
     if m <= DECODE_TOKENS:
@@ -98,7 +111,9 @@ def time_shape(m: int, weights: Weights) -> dict[str, Timing]:
     n, k = weights.exact.shape
     timings = measure(contenders_for(torch.randn(m, k, device="cuda", dtype=torch.bfloat16), weights), "cuda")
     timings = keep_fastest(timings, "DeepGEMM layer", SPACED + "DeepGEMM layer")
-    timings["limit"] = Timing(max((n * k + m * k + 2 * m * n) / MEMORY_RATE, 2 * m * n * k / FP8_RATE), 0)
+    moved = weight_bytes(n, k, weights.scheme) + m * k + 2 * m * n
+    rate = BF16_RATE if is_weight_only(weights.scheme) else FP8_RATE
+    timings["limit"] = Timing(max(moved / MEMORY_RATE, 2 * m * n * k / rate), 0)
     return timings
 
 
@@ -112,7 +127,7 @@ def print_host_times(scheme: str, tokens: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scheme", default="fp8-block", help="one that quantizes activations")
+    parser.add_argument("--scheme", default="fp8-block", help="the layers' scheme")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=GPU_MODELS, help="whose layer shapes to time")
     parser.add_argument("--tokens", nargs="+", type=int, default=GPU_TOKENS, help="the values of M")
     parser.add_argument("--json", type=Path, help="where to write every timing")
@@ -120,7 +135,8 @@ def main() -> None:
 
     report = Report("cuda", options.json)
     for n, k in shapes_of(options.models):
-        weights = Weights(n, k, "cuda", copies_for(n * k, at_least=32), options.scheme)
+        copies = copies_for(weight_bytes(n, k, octad.Scheme(options.scheme)), at_least=32)
+        weights = Weights(n, k, "cuda", copies, options.scheme)
         for m in options.tokens:
             report.add(m, n, k, time_shape(m, weights), plan=octad.explain(weights.layers[0], m))
         del weights

@@ -19,20 +19,32 @@ constexpr DeviceProperties kSlice{90, 6, 233472, 400000, {0, 6, 3, 2, 1, 1, 1, 0
 
 Problem layer(int m, int n, int k) { return {m, n, k, Input::kFusableFloats, true, true, false}; }
 
+Problem int4_layer(int m, int n, int k) {
+  return {m, n, k, Input::kCodes, true, true, false, Summing::kDecodingUInt4, false, 69};
+}
+
 Problem random_problem(test::Random& random) {
   const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
   const int n = extent(16);
-  const auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(5));
+  const auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(10));
   const auto input = static_cast<Input>(random.below(4));
-  return {.m = extent(14),
-          .n = n,
-          .k = random.below(2) == 0 ? extent(15) : 128 * extent(8),
-          .input = input == Input::kFusableFloats && summing != Summing::kE4M3 ? Input::kStaged : input,
-          .has_packed_weights = random.below(2) == 0,
-          .has_tma_output = random.below(4) != 0,
-          .batch_invariant = random.below(4) == 0,
-          .summing = summing,
-          .has_final_scales = summing == Summing::kInt8Throughout || random.below(4) == 0};
+  Problem problem{.m = extent(14),
+                  .n = n,
+                  .k = random.below(2) == 0 ? extent(15) : 128 * extent(8),
+                  .input = input == Input::kFusableFloats && summing != Summing::kE4M3 ? Input::kStaged : input,
+                  .has_packed_weights = random.below(2) == 0,
+                  .has_tma_output = random.below(4) != 0,
+                  .batch_invariant = random.below(4) == 0,
+                  .summing = summing,
+                  .has_final_scales = summing == Summing::kInt8Throughout || random.below(4) == 0};
+  if (is_decoding(summing)) {
+    problem.input = Input::kCodes;
+    problem.has_packed_weights = true;
+    problem.has_final_scales = false;
+    // From no scales up to float32 ones with zero points.
+    problem.row_bytes = 16 * bits_of(coding_of(summing)) + random.below(5 * groups_per_stage(summing) + 1);
+  }
+  return problem;
 }
 
 void expect_fits_hardware(const Plan& plan, const DeviceProperties& device) {
@@ -49,7 +61,7 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   EXPECT_TRUE(plan.is_persistent || plan.blocks >= tiles * plan.splits);
   EXPECT_LE(plan.splits, ceil_div(problem.k, 128));
   EXPECT_TRUE(plan.splits == 1 || !problem.batch_invariant || problem.summing == Summing::kInt8Throughout);
-  EXPECT_LE(problem.summing, plan.tile().last_summing);
+  EXPECT_TRUE(plan.tile().has(problem.summing));
   if (plan.tile().rolls) {
     const int left = problem.k / 128 - plan.head_blocks;
     EXPECT_TRUE(plan.head_tokens == problem.m || plan.head_tokens % plan.tile().tokens == 0);
@@ -63,8 +75,10 @@ void expect_covers(const Plan& plan, const Problem& problem) {
     return;
   }
   EXPECT_TRUE(plan.stages_input || problem.input == Input::kCodes || problem.input == Input::kCodesWithScatteredScales);
-  const int ring_bytes = plan.stages * (plan.tile().tokens + plan.rows) * 128;
-  if (plan.splits > 1 || !problem.has_tma_output) {
+  const int ring_bytes =
+      plan.stages * (plan.tile().tokens * (is_decoding(problem.summing) ? 256 : 128) + plan.rows * problem.row_bytes);
+  EXPECT_TRUE(!plan.stores_by_tma || (plan.splits == 1 && problem.has_tma_output));
+  if (!plan.stores_by_tma) {
     EXPECT_FALSE(plan.is_persistent);
     EXPECT_EQ(plan.sharing, Sharing::kNone);
     EXPECT_LE(sum_buffer_bytes(plan.tile().tokens, plan.rows), ring_bytes);
@@ -123,10 +137,11 @@ TEST(HopperPlan, EveryCompiledTileIsChosenForSomeLayer) {
   for (const int m : {1, 16, 32, 48, 128, 200, 384, 512, 1024, 1500, 4096}) {
     for (int n = 512; n <= 32768; n += n < 8192 ? 320 : 2048) {
       for (const int k : {1024, 7168}) {
-        Problem problem = layer(m, n, k);
-        chosen.insert(choose_plan(problem, kH100).instance);
-        problem.batch_invariant = true;
-        chosen.insert(choose_plan(problem, kH100).instance);
+        for (Problem problem : {layer(m, n, k), int4_layer(m, n, k)}) {
+          chosen.insert(choose_plan(problem, kH100).instance);
+          problem.batch_invariant = true;
+          chosen.insert(choose_plan(problem, kH100).instance);
+        }
       }
     }
   }
