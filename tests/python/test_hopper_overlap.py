@@ -191,7 +191,7 @@ def test_a_stack_of_layers_reuses_its_workspace_and_outputs(gpu, tokens):
     xs = [operands.floats(4096 * tokens // 700, 4 * WIDTH, device=gpu) / 2**20 for _ in range(2)]
     layers = [octad.nn.Linear(operands.weights(4 * WIDTH, 4 * WIDTH, device=gpu), None, GROUPS) for _ in range(2)]
     if tokens == 700 and octad.explain(layers[0]).startswith("sm90"):
-        assert "quantizing from token" in octad.explain(layers[0], 4096 * tokens // 700), (
+        assert "quantizing all but" in octad.explain(layers[0], 4096 * tokens // 700), (
             "this case is for that kernel's counters"
         )
 

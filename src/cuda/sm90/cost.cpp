@@ -152,10 +152,11 @@ class Estimate {
   [[nodiscard]] double staging() const {
     if (!plan_.stages_input) return 0;
     if (problem_.input == Input::kCodesWithScatteredScales) return costs_.staging_of_scales;
-    const double all = static_cast<double>(problem_.m) * problem_.k;
-    const double head =
-        plan_.tile().rolls ? static_cast<double>(plan_.head_tokens) * plan_.head_blocks * kBlockSize : all;
-    const double bytes = 3 * (head + (all - head) * costs_.rolling_share);
+    const double first_tokens = plan_.tile().rolls ? plan_.head_tokens : problem_.m;
+    const double head_terms = plan_.tile().rolls ? plan_.head_blocks * kBlockSize : problem_.k;
+    const double bytes =
+        3 * (first_tokens * (head_terms + (problem_.k - head_terms) * costs_.rolling_share_of_first_tiles) +
+             (problem_.m - first_tokens) * problem_.k * costs_.rolling_share);
     return costs_.staging + bytes / device_.memory_bytes_per_us * costs_.staging_time_factor;
   }
 
@@ -167,7 +168,9 @@ class Estimate {
                            device_.memory_bytes_per_us;
     const double waiting = std::max(own_.idle + staging() - weights * (1 - unloaded_share()), 0.0);
     const double draining = ending() * own_.idle_share_of_ending;
-    return weights + waiting + draining + (is_any_late() ? own_.idle_if_any_late : 0) +
+    const double in_ring = is_decode_ && has_room_ ? std::min(static_cast<double>(plan_.stages) / steps_, 1.0) : 0;
+    return weights + waiting + draining + late_share_ * in_ring * costs_.idle_after_one_ring +
+           (is_any_late() ? own_.idle_if_any_late : 0) +
            late_share_ * (problem_.has_packed_weights ? late_share_ * late_share_ * own_.idle_if_late
                                                       : own_.idle_if_late_and_unpacked) +
            (has_room_ && turns_ > 1 ? own_.idle_if_doubled_up : 0);

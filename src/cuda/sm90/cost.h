@@ -60,53 +60,58 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.118, 0.0718, 0.539, 0.106, 1.92, 0.235,
-                     0.251, 1.52, 0.0958,
-                     1.39, 0.915, 1.56,
-                     0.128, 0.0748, 0.291,
-                     0.911, 0.0905, 1.79, 0.0413, 0.107, 4.14, 0.103,
-                     0.378, 0.0426, 0.573, 0.0389, 1.74, 0.184, 1.49};
-  FamilyCosts tiled{0.0727, 0.249, 0.959, 0.069, 2.18, 0.341,
-                    0.0753, 0.468, 0.191,
-                    0.0553, 0.218, 4.59,
-                    0.0595, 0.0411, 1.87,
-                    1.42, 1.42, 0.992, 0.796, 1.75, 0.246, 0.286,
-                    0.302, 0.151, 0.971, 0.0957, 0.964, 0.314, 0.0564};
-  FamilyCosts weight_only{0.0567, 0.498, 1.11, 0.293, 1.64, 0.0738,
-                          0.113, 1.47, 0.37,
-                          0.49, 1.11, 2.47,
-                          0.957, 0.00559, 2.47,
-                          1.72, 0.121, 1.04, 0.116, 0.386, 1.22, 0.166,
-                          0.328, 0.218, 0.788, 0.59, 1.45, 0.52, 0.103};
+  FamilyCosts decode{0.115, 0.0456, 0.539, 0.106, 1.92, 0.232,
+                     0.251, 1.55, 0.0966,
+                     1.45, 0.915, 2.1,
+                     0.128, 0.0674, 0.3,
+                     0.821, 0.0606, 1.94, 0.0269, 0.101, 4.17, 0.103,
+                     0.375, 0.0373, 0.571, 0.0635, 1.75, 0.19, 1.31};
+  FamilyCosts tiled{0.0727, 0.249, 0.959, 0.0417, 2.18, 0.263,
+                    0.0689, 0.771, 0.191,
+                    0.0525, 0.226, 4.7,
+                    0.051, 0.049, 1.87,
+                    1.2, 1.38, 0.904, 0.771, 1.75, 0.0964, 0.27,
+                    0.351, 0.159, 0.978, 0.0899, 0.964, 0.294, 0.032};
+  FamilyCosts weight_only{0.0543, 0.493, 1.11, 0.295, 1.66, 0.0641,
+                          0.106, 1.6, 0.369,
+                          0.491, 1.15, 2.42,
+                          0.884, 0.00476, 2.46,
+                          1.94, 0.121, 1.04, 0.11, 0.431, 0.877, 0.173,
+                          0.249, 0.229, 0.776, 0.591, 1.45, 0.534, 0.108};
   // clang-format on
   double memory_time_factor = 0.937;
   double step_of_two_strips_factor = 1.1;
-  double cold_fetch_factor = 0.723;
-  double start_of_two_strips = 0.921;
-  double step_per_weight_scale = 0.00163;
-  double token_traffic_share = 0.354;
+  double cold_fetch_factor = 0.715;
+  double start_of_two_strips = 0.373;
+  double step_per_weight_scale = 0.00195;
+  double token_traffic_share = 0.348;
   double shared_weight_traffic_share = 1.74;
-  double start_of_pair = 0.763;
-  double staging = 0.562;
-  double staging_of_scales = 0.694;
-  double staging_time_factor = 0.8;
-  double rolling_share = 1.02;
-  double preloaded_share_while_staging = 1.93;
-  double store_per_128x128 = 1.52;
-  double last_store_per_128x128 = 0.837;
+  double start_of_pair = 0.753;
+  double staging = 0.647;
+  double staging_of_scales = 1.04;
+  double staging_time_factor = 0.931;
+  double rolling_share = 0.778;
+  double preloaded_share_while_staging = 2.23;
+  double store_per_128x128 = 1.55;
+  double last_store_per_128x128 = 0.792;
   // The time in which the quantizing warps finish the first tiles' tokens.
-  double rolling_start = 2.94;
-  double rolling_token = 1.33;
-  double rolling_round = 1.23;
+  double rolling_start = 3.1;
+  double rolling_token = 1.45;
+  double rolling_round = 1.17;
   // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
-  double step_without_scales_factor = 0.958;
-  double step_of_int8_throughout_factor = 0.873;
-  double step_of_int8_factor = 1.43;
-  double step_of_fine_factor = 2.53;
+  double step_without_scales_factor = 1.05;
+  double step_of_int8_throughout_factor = 0.96;
+  double step_of_int8_factor = 1.36;
+  double step_of_fine_factor = 2.78;
   /// Decoding, over that of int4 in groups of 128.
-  double other_decoding_factor = 1.56;
+  double other_decoding_factor = 1.62;
   /// What a decode kernel waits for each chunk of activations after the first.
-  double later_chunk = 0.407;
+  double later_chunk = 0.433;
+  /// As `rolling_share`, for the first tiles' own tokens.
+  double rolling_share_of_first_tiles = 1.4;
+  /// Memory idles longer after decode blocks that share SMs and end together, having asked for all their weights at
+  /// once.
+  double idle_after_one_ring = 0.23;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.
