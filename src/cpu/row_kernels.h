@@ -39,6 +39,15 @@ struct Search {
   uint64_t errors[WeightRule::kCandidates];
 };
 
+/// One field of `count` streams that lie side by side. It starts at `bit` of `words`, and may go on in `next_words`.
+struct FieldRun {
+  uint8_t* codes;
+  uint32_t* words;
+  uint32_t* next_words;
+  int bit;
+  int64_t count;
+};
+
 /// They take any count, and touch no element past it. Floats are float32, float16 or bfloat16.
 struct RowKernels {
   /// `to = from * factors`. `from` may hold codes.
@@ -71,6 +80,9 @@ struct RowKernels {
   /// they read, and may touch a cache line past the stream.
   void (*pack_fields)(BitFields fields, uint8_t* codes, int64_t count, uint8_t* stream);
   void (*unpack_fields)(BitFields fields, uint8_t* stream, int64_t count, uint8_t* codes);
+  /// Adds each code's field to its words, or takes each code from them.
+  void (*insert_field)(BitFields fields, const FieldRun& run);
+  void (*extract_field)(BitFields fields, const FieldRun& run);
 
   /// `to = silu(gate) * up`, both steps rounded. `to` may be `gate`.
   void (*silu_mul)(const void* gate, const void* up, DType dtype, int64_t count, void* to);

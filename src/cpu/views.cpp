@@ -31,6 +31,7 @@ void copy_elements(const Matrix from, const Matrix to) {
 
 // Every processor has vectors of this size, so they need no instruction set's flags.
 constexpr int kSquareRowBytes = 16;
+constexpr int64_t kRowsAhead = 16;
 
 template <size_t kFirst, class Row, size_t... kLanes>
 OCTAD_INLINE Row interleave(Row a, Row b, std::index_sequence<kLanes...> /*lanes*/) {
@@ -68,7 +69,9 @@ void transpose(const Matrix from, const Matrix to) {
   const int64_t cols = from.cols / kSide * kSide;
   // The side whose lines lie further apart is likelier to miss the cache, so each of its lines is finished at once.
   const bool goes_down = from.col_stride > to.row_stride;
+  const Matrix far = goes_down ? transposed(from) : to;
   for (int64_t outer = 0; outer < (goes_down ? cols : rows); outer += kSide) {
+    prefetch_rows(far, outer + kRowsAhead, kSide);
     for (int64_t inner = 0; inner < (goes_down ? rows : cols); inner += kSide) {
       const int64_t row = goes_down ? inner : outer;
       const int64_t col = goes_down ? outer : inner;
@@ -79,20 +82,23 @@ void transpose(const Matrix from, const Matrix to) {
   copy_elements<T>(window(from, rows, 0, from.rows, from.cols), window(to, rows, 0, to.rows, to.cols));
 }
 
-Matrix transposed(const Matrix& matrix) {
-  return {matrix.data, matrix.dtype, matrix.cols, matrix.rows, matrix.col_stride, matrix.row_stride};
-}
-
 template <class T>
 void copy_as(const Matrix& from, const Matrix& to) {
+  if (to.col_stride != 1 && to.row_stride == 1) return copy_as<T>(transposed(from), transposed(to));
   if (from.col_stride != 1 && from.row_stride == 1 && to.col_stride == 1) return transpose<T>(from, to);
-  if (to.col_stride != 1 && to.row_stride == 1 && from.col_stride == 1) {
-    return transpose<T>(transposed(from), transposed(to));
-  }
   copy_elements<T>(from, to);
 }
 
 }  // namespace
+
+void prefetch_rows(const Matrix& matrix, int64_t first, int64_t count) {
+  const int64_t bytes = matrix.cols * matrix.element_bytes();
+  for (int64_t row = first; row < std::min(first + count, matrix.rows); ++row) {
+    const void* start = address(matrix, row, 0);
+    for (int64_t i = 0; i < bytes; i += kCacheLineBytes) kernels::prefetch<kernels::CacheLevel::kL2>(start, i);
+    kernels::prefetch<kernels::CacheLevel::kL2>(start, bytes - 1);
+  }
+}
 
 void copy(const Matrix& from, const Matrix& to) {
   if (from.data == to.data) return;

@@ -21,6 +21,13 @@ inline Matrix window(const Matrix& matrix, int64_t row, int64_t col, int64_t row
   return part;
 }
 
+inline Matrix transposed(const Matrix& matrix) {
+  return {matrix.data, matrix.dtype, matrix.cols, matrix.rows, matrix.col_stride, matrix.row_stride};
+}
+
+/// Starts to fetch those of `count` contiguous rows that the matrix has. The processor foresees no short runs.
+void prefetch_rows(const Matrix& matrix, int64_t first, int64_t count);
+
 /// The matrix if its rows are contiguous, or else one of its shape and type that lies in `buffer`, not yet filled.
 inline Matrix contiguous_stand_in(const Matrix& matrix, void* buffer) {
   return matrix.col_stride == 1 ? matrix : Matrix{buffer, matrix.dtype, matrix.rows, matrix.cols, matrix.cols};

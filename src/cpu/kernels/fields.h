@@ -1,12 +1,13 @@
 // Between one code to a byte and the bit streams of formats/bit_streams.h. `RowKernels` says what each kernel computes.
 //
-// Eight codes are an octet: a 64-bit lane on one side, and `bits` whole bytes of the stream on the other. So the width
-// is only a shift count.
+// Along a stream, eight codes are an octet: a 64-bit lane on one side, and `bits` whole bytes on the other. Across
+// streams, a lane is a word. Either way the width is only a shift count.
 #pragma once
 
 #include <cstdint>
 
 #include "cpu/kernels/arithmetic.h"
+#include "cpu/kernels/runs.h"
 
 namespace octad::cpu::kernels {
 
@@ -92,6 +93,51 @@ void unpack_fields(BitFields fields, uint8_t* stream, int64_t count, uint8_t* co
     const auto bytes = reinterpret_cast<typename O::Bytes>(fields.is_even_first ? O::from_even_first(octets) : octets);
     store_as(codes + i, ((bytes + shift) & mask) - bias);
   }
+}
+
+template <class V>
+void insert_field(BitFields fields, const FieldRun& run) {
+  const int bit = run.bit;
+  const bool crosses = bit + fields.bits > 32;
+  const Operand operands[] = {{run.codes, 1}, {run.words, 4, true}, {crosses ? run.next_words : nullptr, 4, true}};
+  in_multiples<V::kLanes>(run.count, operands, [=](void* const* at, int64_t /*first*/, int64_t whole) {
+    const auto add = [](uint32_t* words, typename V::Bits part) {
+      store_as(words, load_as<typename V::Bits>(words) + part);
+    };
+    const auto* codes = static_cast<const uint8_t*>(at[0]);
+    auto* words = static_cast<uint32_t*>(at[1]);
+    auto* next_words = static_cast<uint32_t*>(at[2]);
+    for (int64_t i = 0; i < whole; i += V::kLanes) {
+      const auto field = (V::load_uint8(codes + i) + fields.offset) & fields.mask();
+      add(words + i, field << bit);
+      if (crosses) add(next_words + i, field >> (32 - bit));
+    }
+  });
+}
+
+template <class V>
+void extract_field(BitFields fields, const FieldRun& run) {
+  const int bit = run.bit;
+  const bool crosses = bit + fields.bits > 32;
+  const uint32_t shift = fields.bias() - fields.offset;
+  // `V::pack` takes signed bytes.
+  const auto excess = static_cast<uint8_t>(128 - fields.bias());
+  const Operand operands[] = {{run.codes, 1, true}, {run.words, 4}, {crosses ? run.next_words : nullptr, 4}};
+  in_multiples<kStep<V>>(run.count, operands, [=](void* const* at, int64_t /*first*/, int64_t whole) {
+    auto* codes = static_cast<uint8_t*>(at[0]);
+    const auto* words = static_cast<const uint32_t*>(at[1]);
+    const auto* next_words = static_cast<const uint32_t*>(at[2]);
+    for (int64_t i = 0; i < whole; i += kStep<V>) {
+      typename V::Bits parts[4];
+      OCTAD_UNROLL
+      for (int part = 0; part < 4; ++part) {
+        auto field = (load_as<typename V::Bits>(words + i + part * V::kLanes) + fields.word_deficit) >> bit;
+        if (crosses) field |= load_as<typename V::Bits>(next_words + i + part * V::kLanes) << (32 - bit);
+        parts[part] = ((field + shift) & fields.mask()) - 128;
+      }
+      V::store_packed(codes + i, V::pack(parts) + excess);
+    }
+  });
 }
 
 }  // namespace octad::cpu::kernels

@@ -27,6 +27,8 @@ consteval RowKernels make_row_table() {
           .any_above = any_above<V>,
           .pack_fields = pack_fields<V>,
           .unpack_fields = unpack_fields<V>,
+          .insert_field = insert_field<V>,
+          .extract_field = extract_field<V>,
           .silu_mul = silu_mul<V>,
           .sum_squares = sum_squares<V>,
           .normalize = normalize<V>,

@@ -73,8 +73,9 @@ void check_bit_streams(Site& site, int rounds) {
     layout.offset = random.below(2) * random.below(1 << layout.bits);
     layout.stores_one_less = word == DType::kInt32 && random.below(3) == 0;
     const int64_t batches = 1 + random.below(2);
-    const int64_t lines = 1 + random.below(round % 5 == 4 ? 150 : 20);
-    const int64_t count = round % 20 == 1 ? 8200 + random.below(40) : 1 + random.below(300);
+    // Now and then there are more streams, or longer ones, than a tile has.
+    const int64_t lines = round % 25 == 4 ? 1025 + random.below(9) : 1 + random.below(round % 5 == 4 ? 150 : 20);
+    const int64_t count = round % 25 == 1 ? 8200 + random.below(40) : 1 + random.below(round % 7 == 0 ? 1200 : 200);
     SCOPED_TRACE(testing::Message() << "round " << round << ": " << lines << " by " << count);
 
     const auto make = [&](DType type, int64_t length) {
