@@ -1,4 +1,4 @@
-// Codes times scales. A thread takes one piece.
+// Codes, less their zero points, times their scales. A thread takes one piece.
 #include "cuda/quantize/kernels.h"
 #include "cuda/quantize/share.cuh"
 
@@ -16,36 +16,55 @@ struct DequantizeParams {
   Stack out;
 };
 
-__device__ __forceinline__ FloatPiece decode(const CodePiece& codes, DType dtype) {
-  if (dtype == DType::kE4M3) return widen(codes);
-  const auto each_as = [&](DType known) {
-    return make_piece<DType::kFloat32>(
-        [&](int i) { return Matrix::code_value(known, static_cast<uint8_t>(codes.words[i / 4] >> i % 4 * 8)); });
-  };
-  return dtype == DType::kInt8 ? each_as(DType::kInt8) : each_as(DType::kE4M3Fnuz);
+struct BlockPlace {
+  uint32_t row;
+  uint32_t col;
+};
+
+__device__ __forceinline__ BlockPlace block_at(const DequantizeParams& p, uint32_t row, uint32_t col) {
+  return {p.block_rows.divide(row + p.q.origin_row).quotient, p.block_cols.divide(col + p.q.origin_col).quotient};
 }
 
-__device__ __forceinline__ float scale_at(const DequantizeParams& p, const Share& share, int offset) {
-  const uint32_t row = p.block_rows.divide(share.row).quotient;
-  if (!p.q.scales.has_row(row)) return float_from_bits(kFloatNanBits);
-  return p.q.scales.load(share.batch, row, p.block_cols.divide(share.col + offset).quotient);
+__device__ __forceinline__ float scale_of(const QuantizedStack& q, uint32_t batch, BlockPlace block) {
+  return q.scales.has_row(block.row) ? q.scales.load(batch, block.row, block.col) : float_from_bits(kFloatNanBits);
+}
+
+// Each code's value less its zero point.
+__device__ __forceinline__ FloatPiece decode(const CodePiece& codes, const QuantizedStack& q, uint32_t batch,
+                                             BlockPlace block) {
+  const DType dtype = q.codes.dtype;
+  if (dtype == DType::kE4M3) return widen(codes);
+  const auto each = [&](const auto& value_of) {
+    return make_piece<DType::kFloat32>(
+        [&](int i) { return value_of(static_cast<uint8_t>(codes.words[i / 4] >> i % 4 * 8)); });
+  };
+  if (dtype == DType::kInt8) return each([](uint8_t code) { return Matrix::code_value(DType::kInt8, code); });
+  if (dtype == DType::kE4M3Fnuz) return each([](uint8_t code) { return fnuz_to_float(code); });
+  const float zero = q.zero(batch, block.row, block.col);
+  return each([&](uint8_t code) { return q.code_value(code) - zero; });
 }
 
 template <DType kType>
 __global__ void __launch_bounds__(kMostTeamLanes, 2) dequantize(const __grid_constant__ DequantizeParams p) {
   const Share share = one_piece(p.tiling, p.out, p.is_aligned);
   if (!share.has(0)) return;
+  const QuantizedStack& q = p.q;
   CodePiece codes[1];
-  share.load(codes, p.q.codes);
+  share.load(codes, q.codes);
+  const float global = q.global_scale(share.batch, share.row);
   if (p.has_scale_per_piece) {
-    const float scale = scale_at(p, share, 0);
-    const FloatPiece values = decode(codes[0], p.q.codes.dtype);
-    return share.store({make_piece<kType>([&](int i) { return element(values, i) * scale; })}, p.out);
+    const BlockPlace block = block_at(p, share.row, share.col);
+    const float scale = scale_of(q, share.batch, block);
+    const FloatPiece levels = decode(codes[0], q, share.batch, block);
+    return share.store({make_piece<kType>([&](int i) { return element(levels, i) * scale * global; })}, p.out);
   }
   auto bytes = bit_cast<uint64_t>(codes[0]);
 #pragma unroll 1
   for (int i = 0; i < min(share.elements(0), kPieceElements); ++i, bytes >>= 8) {
-    const float value = Matrix::code_value(p.q.codes.dtype, static_cast<uint8_t>(bytes)) * scale_at(p, share, i);
+    BlockPlace block = block_at(p, share.row, share.col + i);
+    if (q.group_index.data != nullptr) block.col = q.block_col(share.col + i);
+    const float level = q.code_value(static_cast<uint8_t>(bytes)) - q.zero(share.batch, block.row, block.col);
+    const float value = level * scale_of(q, share.batch, block) * global;
     const auto rounded =
         static_cast<typename Piece<kType>::Bits>(make_piece<kType>([&](int) { return value; }).words[0]);
     share.address<kType>(p.out, 0)[i * p.out.col_stride] = rounded;
@@ -56,12 +75,13 @@ __global__ void __launch_bounds__(kMostTeamLanes, 2) dequantize(const __grid_con
 
 void launch_dequantize(const QuantizedStack& q, const Stack& out, const Queue& queue) {
   const Tiling tiling = tiling_of_pieces(out);
-  launch(for_float_type(out.dtype, [](auto type) { return &dequantize<type.value>; }),
-         {tiling.blocks(), tiling.threads()},
-         DequantizeParams{tiling, Divisor(q.block_rows), Divisor(q.block_cols),
-                          has_aligned_pieces(q.codes) && has_aligned_pieces(out),
-                          q.block_cols % kPieceElements == 0 || q.block_cols >= out.cols, q, out},
-         queue);
+  const bool has_aligned_blocks = q.block_cols % kPieceElements == 0 && q.origin_col % kPieceElements == 0;
+  launch(
+      for_float_type(out.dtype, [](auto type) { return &dequantize<type.value>; }), {tiling.blocks(), tiling.threads()},
+      DequantizeParams{
+          tiling, Divisor(q.block_rows), Divisor(q.block_cols), has_aligned_pieces(q.codes) && has_aligned_pieces(out),
+          q.group_index.data == nullptr && (has_aligned_blocks || q.block_cols - q.origin_col >= out.cols), q, out},
+      queue);
 }
 
 }  // namespace octad::cuda
