@@ -23,7 +23,8 @@ add_library(octad_kernel_tests OBJECT
   cpu/weight_formats_test.cpp
   support/bit_streams.cpp
   support/buffer.cpp
-  support/weight_formats.cpp
+  support/weight_quantizing.cpp
+  support/weight_reading.cpp
   support/product.cpp
   support/quantizing.cpp)
 target_include_directories(octad_kernel_tests PUBLIC ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})

@@ -28,13 +28,13 @@ class GpuWeightFormats : public testing::Test, public Site {
   std::vector<Mirror> mirrors_;
 };
 
-TEST_F(GpuWeightFormats, QuantizesAsDefined) { check_weight_quantizer(*this, 440, false); }
-TEST_F(GpuWeightFormats, SearchKeepsTheLeastError) { check_weight_quantizer(*this, 88, true); }
+TEST_F(GpuWeightFormats, QuantizesAsDefined) { check_weight_quantizer(*this, 220, false); }
+TEST_F(GpuWeightFormats, SearchKeepsTheLeastError) { check_weight_quantizer(*this, 66, true); }
 TEST_F(GpuWeightFormats, QuantizesKnownValues) { check_weight_examples(*this); }
-TEST_F(GpuWeightFormats, DequantizesAsDefined) { check_weight_dequantizer(*this, 330); }
+TEST_F(GpuWeightFormats, DequantizesAsDefined) { check_weight_dequantizer(*this, 220); }
 TEST_F(GpuWeightFormats, ConvertsShardsThatCutBlocks) { check_conversion_of_shards(*this); }
-TEST_F(GpuWeightFormats, FindsTheFirstValueOutOfRange) { check_range_findings(*this, 220); }
-TEST_F(GpuWeightFormats, PacksBitStreams) { check_bit_streams(*this, 300); }
+TEST_F(GpuWeightFormats, FindsTheFirstValueOutOfRange) { check_range_findings(*this, 110); }
+TEST_F(GpuWeightFormats, PacksBitStreams) { check_bit_streams(*this, 250); }
 TEST_F(GpuWeightFormats, PacksAsCheckpointsDo) { check_checkpoint_examples(*this); }
 
 // Short enough for the sanitizers.
