@@ -13,6 +13,7 @@ target_sources(octad PRIVATE
   src/cpu/quantize.cpp
   src/cpu/quantize_weights.cpp
   src/cpu/range_check.cpp
+  src/cpu/repack.cpp
   src/cpu/rms_norm.cpp
   src/cpu/rotary.cpp
   src/cpu/scales.cpp

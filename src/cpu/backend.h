@@ -8,6 +8,7 @@
 #include "formats/bit_streams.h"
 #include "formats/operands.h"
 #include "formats/range_check.h"
+#include "formats/weight_only.h"
 #include "formats/weight_quantization.h"
 #include "octad/context.h"
 #include "octad/rotary.h"
@@ -17,6 +18,9 @@ namespace octad::cpu {
 // These serve every instruction set, `kScalar` too.
 void pack_codes(const Matrix& codes, const ScaledMatrix& packed);
 void unpack_codes(const ScaledMatrix& packed, const Matrix& codes);
+/// The buffer has `cpu_groups::Layout::bytes()`.
+void pack(const Repacking& repacking);
+void unpack(const Repacking& repacking);
 void fill_rotary_table(const Yarn& yarn, const Matrix& table);
 
 // These need a vector instruction set.
@@ -35,5 +39,9 @@ void unpack_bits(Isa isa, const BitStreams& streams);
 size_t matmul_workspace_bytes(Isa isa, const Product& product, const Context& context);
 void matmul(Isa isa, const Product& product, const Context& context);
 std::string explain_matmul(Isa isa, const Product& product, const Context& context);
+
+size_t matmul_workspace_bytes(Isa isa, const WeightOnlyProduct& product, const Context& context);
+void matmul(Isa isa, const WeightOnlyProduct& product, const Context& context);
+std::string explain_matmul(Isa isa, const WeightOnlyProduct& product, const Context& context);
 
 }  // namespace octad::cpu

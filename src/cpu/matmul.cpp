@@ -18,6 +18,7 @@
 #include "cpu/plan.h"
 #include "cpu/task_weights.h"
 #include "cpu/views.h"
+#include "reference/reference.h"
 
 namespace octad::cpu {
 namespace {
@@ -201,6 +202,16 @@ void matmul(Isa isa, const Product& product, const Context& context) {
 
 std::string explain_matmul(Isa isa, const Product& product, const Context& context) {
   return std::string(name(isa)) + " " + describe(choices_here(isa, product), product, plan_for(isa, product, context));
+}
+
+size_t matmul_workspace_bytes(Isa /*isa*/, const WeightOnlyProduct& /*product*/, const Context& /*context*/) {
+  return 0;
+}
+
+void matmul(Isa /*isa*/, const WeightOnlyProduct& product, const Context& /*context*/) { reference::matmul(product); }
+
+std::string explain_matmul(Isa /*isa*/, const WeightOnlyProduct& /*product*/, const Context& /*context*/) {
+  return "scalar reference loops";
 }
 
 }  // namespace octad::cpu

@@ -4,6 +4,7 @@
 #include "formats/bit_streams.h"
 #include "formats/operands.h"
 #include "formats/range_check.h"
+#include "formats/weight_only.h"
 #include "formats/weight_quantization.h"
 
 namespace octad::reference {
@@ -24,5 +25,7 @@ void rotary(const Rotation& rotation);
 
 /// Leaves a float `a` unquantized.
 void matmul(const Product& product);
+/// The weights are packed for a CPU.
+void matmul(const WeightOnlyProduct& product);
 
 }  // namespace octad::reference

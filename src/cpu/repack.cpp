@@ -1,0 +1,214 @@
+// Packs and unpacks weight-only layers (formats/cpu_groups.h), a panel at a time.
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/backend.h"
+#include "cpu/parallel.h"
+#include "formats/cpu_groups.h"
+
+namespace octad::cpu {
+namespace {
+
+using cpu_groups::kColMultiple;
+using cpu_groups::kPanelRows;
+using cpu_groups::Layout;
+using cpu_groups::RowMask;
+
+constexpr double kCyclesPerCode = 0.5;
+
+// Eight codes of a row, a byte each, move at once.
+using Octet = uint64_t;
+static_assert(sizeof(Octet) == kColMultiple);
+constexpr Octet kEachByte = 0x0101010101010101;
+
+// Exchanges the bits under `mask` with those `shift` places above them.
+constexpr Octet swap_bits(Octet bits, Octet mask, int shift) {
+  const Octet difference = (bits ^ bits >> shift) & mask;
+  return bits ^ difference ^ difference << shift;
+}
+
+// Bytes 0 1 2 3 of each word become 0 2 1 3, and the other way round.
+constexpr Octet swap_middle_bytes(Octet codes) { return swap_bits(codes, 0x0000ff000000ff00, 8); }
+
+// A row has its eight columns in pieces of this type, each followed by those of the other rows.
+template <class Piece, int kPieces, bool kPacks>
+void move_pieces(Octet& bits, uint8_t* lines, int row) {
+  for (int i = 0; i < kPieces; ++i) {
+    uint8_t* place = lines + (i * kPanelRows + row) * sizeof(Piece);
+    auto piece = static_cast<Piece>(bits >> i * 8 * sizeof(Piece));
+    if constexpr (kPacks) {
+      memcpy(place, &piece, sizeof piece);
+    } else {
+      memcpy(&piece, place, sizeof piece);
+      bits |= Octet{piece} << i * 8 * sizeof(Piece);
+    }
+  }
+}
+
+template <Coding kCoding>
+void store_octet(Octet codes, uint8_t* lines, int row) {
+  if constexpr (kCoding == Coding::kE4M3) {
+    move_pieces<uint16_t, 4, true>(codes, lines, row);
+  } else if constexpr (kCoding == Coding::kUInt8) {
+    codes = swap_middle_bytes(codes);
+    move_pieces<uint32_t, 2, true>(codes, lines, row);
+  } else {
+    codes &= 0x0f * kEachByte;
+    codes = (codes | codes >> 12) & 0x0000ffff0000ffff;
+    codes = swap_middle_bytes(codes | codes >> 16);
+    move_pieces<uint32_t, 1, true>(codes, lines, row);
+  }
+}
+
+template <Coding kCoding>
+Octet load_octet(uint8_t* lines, int row) {
+  Octet codes = 0;
+  if constexpr (kCoding == Coding::kE4M3) {
+    move_pieces<uint16_t, 4, false>(codes, lines, row);
+    return codes;
+  }
+  move_pieces<uint32_t, bits_of(kCoding) / 4, false>(codes, lines, row);
+  codes = swap_middle_bytes(codes);
+  if constexpr (kCoding == Coding::kUInt8) return codes;
+  codes = (codes | codes << 16) & 0x0000ffff0000ffff;
+  return (codes | codes << 12) & 0x0f * kEachByte;
+}
+
+// The first columns of a row, which are neighbours in both forms.
+int64_t contiguous_cols(const Repacking& r, int64_t row) {
+  const bool is_contiguous = row < r.packed.rows && r.order.is_identity() && r.plain.codes.col_stride == 1;
+  return is_contiguous ? r.order.source_cols / kColMultiple * kColMultiple : 0;
+}
+
+// Returns whether a code is E4M3's NaN. Within a code's bits, adding the bias flips the highest one.
+template <Coding kCoding>
+bool pack_row(const Repacking& r, int64_t row, int64_t col, int64_t end, uint8_t* panel) {
+  Octet carries = 0;
+  const auto store = [&](Octet codes) {
+    store_octet<kCoding>(codes, panel + col * (kPanelRows * bits_of(kCoding) / 8), row & (kPanelRows - 1));
+    if constexpr (kCoding == Coding::kE4M3) carries |= (codes & kE4M3Nan * kEachByte) + kEachByte;
+  };
+  if (const int64_t fast_end = std::min(end, contiguous_cols(r, row)); col < fast_end) {
+    const Octet bias = r.bias() * kEachByte;
+    for (const uint8_t* plain = r.plain.codes.at<uint8_t>(row, 0); col < fast_end; col += kColMultiple) {
+      Octet codes;
+      memcpy(&codes, plain + col, sizeof codes);
+      store(codes ^ bias);
+    }
+  }
+  for (; col < end; col += kColMultiple) {
+    Octet codes = 0;
+    for (int i = 0; i < kColMultiple; ++i) codes |= Octet{r.packed_code(row, col + i)} << 8 * i;
+    store(codes);
+  }
+  return (carries & 0x80 * kEachByte) != 0;
+}
+
+template <Coding kCoding>
+bool unpack_row(const Repacking& r, int64_t row, int64_t col, int64_t end, uint8_t* panel) {
+  const auto load = [&] {
+    return load_octet<kCoding>(panel + col * (kPanelRows * bits_of(kCoding) / 8), row & (kPanelRows - 1));
+  };
+  if (const int64_t fast_end = std::min(end, contiguous_cols(r, row)); col < fast_end) {
+    // No byte carries into the next: a sum of 4 bits stays below 256, and 8 bits only get their highest one flipped.
+    const Octet addend = bits_of(kCoding) == 4 && r.bias() != 0 ? (128 - r.bias()) * kEachByte : 0;
+    const Octet flip = r.bias() != 0 ? 128 * kEachByte : 0;
+    for (auto* plain = r.plain.codes.at<uint8_t>(row, 0); col < fast_end; col += kColMultiple) {
+      const Octet codes = (load() + addend) ^ flip;
+      memcpy(plain + col, &codes, sizeof codes);
+    }
+  }
+  for (; col < end; col += kColMultiple) {
+    const Octet codes = load();
+    for (int i = 0; i < kColMultiple; ++i) r.unpack_code(row, col + i, codes >> 8 * i & 0xff);
+  }
+  return false;
+}
+
+template <Coding kCoding, bool kPacks>
+RowMask move_codes(const Repacking& r, const Layout& layout, int64_t panel) {
+  // So many columns of a panel stay in L1 while its rows pass.
+  constexpr int kCols = 1024;
+  constexpr auto kMoveRow = kPacks ? pack_row<kCoding> : unpack_row<kCoding>;
+  RowMask nan_rows = 0;
+  for (int64_t col = 0; col < layout.padded_cols; col += kCols) {
+    const int64_t end = std::min(col + kCols, layout.padded_cols);
+    for (int row = 0; row < kPanelRows; ++row) {
+      if (kMoveRow(r, panel * kPanelRows + row, col, end, layout.codes(panel))) nan_rows |= 1 << row;
+    }
+  }
+  return nan_rows;
+}
+
+template <class T, bool kPacks>
+void move_one(T& plain, T& packed) {
+  (kPacks ? packed : plain) = kPacks ? plain : packed;
+}
+
+// With the zero points. Of the rows that share a scale, only the first unpacks it.
+template <class Bits, bool kPacks>
+void move_scales(const Repacking& r, const Layout& layout, int64_t panel) {
+  const QuantizedStack plain = r.plain;
+  const ScaleGrid packed = layout.scales(panel);
+  uint8_t* zeros = layout.zeros(panel);
+  const int64_t first_row = panel * kPanelRows;
+  const int64_t rows = std::min<int64_t>(kPanelRows, r.packed.rows - first_row);
+  if (kPacks && rows < kPanelRows) {
+    memset(packed.data, 0, layout.groups * kPanelRows * sizeof(Bits));
+    if (zeros != nullptr) memset(zeros, 0, layout.groups * kPanelRows);
+  }
+  int64_t block_rows[kPanelRows];
+  for (int64_t row = 0; row < rows; ++row) {
+    block_rows[row] = plain.block_row(first_row + row);
+    if (!kPacks && first_row + row != 0 && block_rows[row] == plain.block_row(first_row + row - 1))
+      block_rows[row] = -1;
+  }
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    const int64_t block = r.order.block(group, r.packed.group_cols);
+    for (int64_t row = 0, slot = group * kPanelRows; row < rows; ++row, ++slot) {
+      const int64_t down = block_rows[row];
+      if (down < 0) continue;
+      if (plain.scales.dtype == packed.dtype && (kPacks || plain.scales.layout == ScaleLayout::kStrided)) {
+        move_one<Bits, kPacks>(static_cast<Bits*>(plain.scales.data)[plain.scales.offset(0, down, block)],
+                               static_cast<Bits*>(packed.data)[slot]);
+      } else if constexpr (kPacks) {
+        packed.store(0, row, group, plain.scales.load(0, down, block));
+      } else {
+        plain.scales.store(0, down, block, packed.load(0, row, group));
+      }
+      if (zeros != nullptr) move_one<uint8_t, kPacks>(*plain.zeros.at<uint8_t>(down, block), zeros[slot]);
+    }
+  }
+}
+
+template <bool kPacks>
+void repack(const Repacking& r) {
+  using enum Coding;
+  const Layout layout(r.packed);
+  const auto codes = r.packed.coding == kE4M3    ? move_codes<kE4M3, kPacks>
+                     : r.packed.coding == kUInt8 ? move_codes<kUInt8, kPacks>
+                                                 : move_codes<kUInt4, kPacks>;
+  const auto scales = r.packed.scale_bytes() == 4   ? move_scales<uint32_t, kPacks>
+                      : r.packed.scale_bytes() == 2 ? move_scales<uint16_t, kPacks>
+                                                    : move_scales<uint8_t, kPacks>;
+  const int threads = threads_for(kCyclesPerCode * static_cast<double>(r.packed.rows * r.packed.cols));
+  parallel_for(layout.panels, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; ++panel) {
+      const RowMask nan_rows = codes(r, layout, panel);
+      if constexpr (kPacks) layout.nan_rows()[panel] = nan_rows;
+      scales(r, layout, panel);
+    }
+  });
+  if constexpr (kPacks) std::fill_n(layout.global_scales(), layout.panels * kPanelRows, 1.0f);
+  const Matrix& globals = r.plain.global_scales;
+  for (int64_t row = 0; globals.data != nullptr && row < r.packed.rows; ++row) {
+    move_one<float, kPacks>(*globals.at<float>(row, 0), layout.global_scales()[row]);
+  }
+}
+
+}  // namespace
+
+void pack(const Repacking& repacking) { repack<true>(repacking); }
+void unpack(const Repacking& repacking) { repack<false>(repacking); }
+
+}  // namespace octad::cpu
