@@ -44,7 +44,7 @@ void quantize(Site& site, const Tensor& x, const WeightStack& out, bool searches
 
 // Rows of zeros, of one sign, of tiny or huge values and of ties, and a few values that are not finite.
 Tensor draw_values(Random& random, const WeightForm& form) {
-  const Tensor x = random.floats(random.pick(kFloatDTypes), form.batches * form.rows, form.cols, random.pick(kLayouts));
+  Tensor x = random.floats(random.pick(kFloatDTypes), form.batches * form.rows, form.cols, random.pick(kLayouts));
   for (int64_t row = 0; row < x.rows; ++row) {
     const int kind = random.below(x.rows > 99 ? 6 : 12);
     for (int64_t col = 0; col < x.cols && kind < 7; ++col) {
@@ -104,9 +104,9 @@ Outcome define(const WeightForm& form, const Block& block, float shrinkage) {
 }
 
 void expect_block(const WeightStack& got, int64_t down, int64_t across, const Block& block, bool searches) {
-  std::vector<Outcome> outcomes;
-  for (int i = 0; i < (searches ? 16 : 1); ++i) {
-    outcomes.push_back(define(got.form, block, 1 - static_cast<float>(i * (i + 7)) / 512));
+  std::vector<Outcome> outcomes(searches ? 16 : 1);
+  for (size_t i = 0; i < outcomes.size(); ++i) {
+    outcomes[i] = define(got.form, block, 1 - static_cast<float>(i * (i + 7)) / 512);
   }
   const auto chosen = std::ranges::find_if(outcomes, [&](const Outcome& outcome) {
     return is_same(outcome.scale, got.scale(down, across)) && outcome.zero == got.zero(down, across);
@@ -143,7 +143,7 @@ void expect_defined(const Tensor& x, const WeightStack& got, bool searches, bool
 }
 
 Tensor row_of(std::initializer_list<float> values) {
-  const Tensor x(DType::kFloat32, 1, std::ssize(values));
+  Tensor x(DType::kFloat32, 1, std::ssize(values));
   std::ranges::copy(values, x.at<float>(0, 0));
   return x;
 }
