@@ -70,11 +70,13 @@ enum class ScaleLayout : uint8_t {
   kPerExpert,
 };
 
-/// One code per element, `[..., rows, cols]`, and one scale per block. A value is its code times its block's scale.
+/// One code per element, `[..., rows, cols]`, and one scale per block. A value is
+/// `(code - zero point) * scale * global scale`.
 struct QuantizedView {
+  /// int8 for `intN`, uint8 for `uintN` and `e2m1`.
   TensorView codes;
-  /// float32, float16 or bfloat16. E8M0 scales are uint8, or float32 powers of two. With the block `tensor`, all
-  /// leading extents may be 1, and one scale then serves every matrix.
+  /// float32, float16 or bfloat16. E8M0 scales are uint8, or float32 powers of two; E4M3 ones are e4m3. With the block
+  /// `tensor`, all leading extents may be 1, and one scale then serves every matrix.
   TensorView scales;
   Format format;
   ScaleLayout scale_layout = ScaleLayout::kStrided;
@@ -82,6 +84,19 @@ struct QuantizedView {
   std::optional<TensorView> expert_offsets{};
   /// Each expert's rows, if gaps lie between experts. The offsets then need no last entry.
   std::optional<TensorView> expert_rows{};
+
+  // The rest needs strided scales.
+
+  /// uint8, of the shape of the scales. `uintN` has them, and nothing else.
+  std::optional<TensorView> zeros{};
+  /// int32 or int64 `[cols]`: each column's block, in place of its position's. There may then be any number of blocks
+  /// across. Only for blocks of one row.
+  std::optional<TensorView> group_index{};
+  /// float32 that broadcasts to `[..., rows, 1]`. E4M3 scales have one, and nothing else.
+  std::optional<TensorView> global_scale{};
+  /// The row and column of its first block at which a shard starts. 0 along a dimension that a block spans, and for
+  /// the columns of a group index.
+  std::array<int32_t, 2> origin{};
 };
 
 }  // namespace octad
