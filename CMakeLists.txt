@@ -32,9 +32,11 @@ add_library(octad STATIC
   src/ops/norm.cpp
   src/ops/packed_weights.cpp
   src/ops/quantize.cpp
+  src/ops/quantize_weights.cpp
   src/ops/quantized.cpp
   src/ops/rotary.cpp
   src/ops/stacks.cpp
+  src/ops/weight_only.cpp
   src/ops/workspace.cpp
   src/reference/matmul.cpp
   src/reference/rows.cpp)

@@ -76,13 +76,35 @@ OCTAD_EXPORT Reply octad_check_scheme(const char* operation, int64_t weights, in
   });
 }
 
-OCTAD_EXPORT Reply octad_packed_bytes(int64_t gpu, int64_t rows, int64_t cols, int64_t format) {
-  return answer([&] { return std::to_string(packed_bytes({nullptr, device_at(gpu), rows, cols, format_of(format)})); });
+/// Whether a layer with these formats is weight-only: 1 or 0.
+OCTAD_EXPORT Reply octad_is_weight_only(int64_t weights, int64_t activations) {
+  const bool quantizes = activations != 0 && ops::has_arithmetic(format_of(activations));
+  return {Status::kOk, quantizes || format_of(weights).element == Element::kE4M3Fnuz ? "0" : "1"};
+}
+
+/// The handle of a packing. `scale_dtype` is a `DType`, and `group_index` contiguous on the CPU if `groups` is not 0.
+OCTAD_EXPORT Reply octad_plan_packing(int64_t is_weight_only, int64_t scale_dtype, int64_t origin,
+                                      const int64_t* group_index, int64_t cols, int64_t groups) {
+  return answer([&] {
+    PackedWeights weights{.origin = origin_of(origin),
+                          .is_weight_only = is_weight_only != 0,
+                          .scale_dtype = static_cast<DType>(scale_dtype)};
+    if (groups != 0) {
+      weights.group_order = order_groups(TensorView::contiguous(group_index, DType::kInt64, {cols}), groups);
+    }
+    return std::to_string(packing_of(weights));
+  });
+}
+
+OCTAD_EXPORT Reply octad_packed_bytes(int64_t gpu, int64_t rows, int64_t cols, int64_t format, int64_t packing) {
+  return answer([&] {
+    return std::to_string(packed_bytes(with_packing({nullptr, device_at(gpu), rows, cols, format_of(format)}, packing)));
+  });
 }
 
 /// `dtype` is a `DType`: that of the input, the output and the bias.
 OCTAD_EXPORT Reply octad_explain_linear(int64_t gpu, int64_t tokens, int64_t rows, int64_t cols, int64_t format,
-                                        int64_t activations, int64_t dtype, int64_t has_bias, int64_t has_input_scale,
+                                        int64_t packing, int64_t activations, int64_t dtype, int64_t has_bias, int64_t has_input_scale,
                                         double amax_cap, int64_t batch_invariant) {
   return answer([&] {
     if (tokens < 0 || tokens > ops::kMaxExtent) {
@@ -92,7 +114,7 @@ OCTAD_EXPORT Reply octad_explain_linear(int64_t gpu, int64_t tokens, int64_t row
     const Device device = device_at(gpu);
     const auto type = static_cast<DType>(dtype);
     MatmulArgs args{.a = TensorView::contiguous(nullptr, type, {tokens, cols}, device),
-                    .w = PackedWeights{nullptr, device, rows, cols, format_of(format)},
+                    .w = with_packing({nullptr, device, rows, cols, format_of(format)}, packing),
                     .out = TensorView::contiguous(nullptr, type, {tokens, rows}, device),
                     .activations = optional_format_of(activations),
                     .amax_cap = static_cast<float>(amax_cap)};

@@ -1,10 +1,14 @@
 // A format as one integer, since the stable ABI of torch 2.9 passes no strings. Python treats it as opaque.
+// Origins and packings travel so too, since each argument adds to the cost of a call.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <optional>
 
 #include "octad/format.h"
+#include "octad/packed_weights.h"
 
 namespace octad::binding {
 
@@ -31,6 +35,39 @@ inline Format format_of(int64_t handle) {
 /// 0 stands for no format.
 inline std::optional<Format> optional_format_of(int64_t handle) {
   return handle == 0 ? std::nullopt : std::optional(format_of(handle));
+}
+
+/// From `row * 2^32 + column`.
+inline std::array<int32_t, 2> origin_of(int64_t handle) {
+  return {static_cast<int32_t>(handle >> 32), static_cast<int32_t>(handle)};
+}
+
+// From the lowest bit: whether it is weight-only (1 bit), the scales' type (4), a group order's width as 16 << n (2),
+// and two numbers. These count its groups before and after padding; without one they are the origin.
+constexpr int kPackingNumberBits = 28;
+
+inline int64_t packing_of(const PackedWeights& weights) {
+  const GroupOrder& order = weights.group_order;
+  const bool is_ordered = order.groups != 0;
+  const int64_t width = is_ordered ? std::countr_zero(static_cast<uint32_t>(order.group_cols / 16)) : 0;
+  const int64_t first = is_ordered ? order.groups : weights.origin[0];
+  const int64_t second = is_ordered ? order.cols / order.group_cols : weights.origin[1];
+  return static_cast<int64_t>(weights.is_weight_only) | static_cast<int64_t>(weights.scale_dtype) << 1 | width << 5 |
+         (first | second << kPackingNumberBits) << 7;
+}
+
+inline PackedWeights with_packing(PackedWeights weights, int64_t handle) {
+  const auto number = [](int64_t bits) { return static_cast<int32_t>(bits & ((1 << kPackingNumberBits) - 1)); };
+  const int32_t first = number(handle >> 7);
+  const int32_t second = number(handle >> (7 + kPackingNumberBits));
+  weights.is_weight_only = (handle & 1) != 0;
+  weights.scale_dtype = static_cast<DType>(handle >> 1 & 0xf);
+  if (const int64_t width = handle >> 5 & 3; width != 0) {
+    weights.group_order = {first, int64_t{second} * (16 << width), 16 << width};
+  } else {
+    weights.origin = {first, second};
+  }
+  return weights;
 }
 
 }  // namespace octad::binding

@@ -11,8 +11,8 @@
 #include "boxing.h"
 #include "format_handle.h"
 #include "octad/octad.h"
+#include "operands.h"
 #include "ops/quantized.h"
-#include "stream.h"
 #include "tensors.h"
 
 namespace octad::binding {
@@ -20,89 +20,18 @@ namespace {
 
 using OptionalNumber = std::optional<double>;
 
-Context context_on(Device device, bool batch_invariant = false) {
-  return {.stream = current_stream(device), .batch_invariant = batch_invariant};
-}
-
-/// All of a quantized tensor but its codes and scales. `layout` is a `ScaleLayout`.
-struct Encoding {
-  using Arguments = Run<int64_t, int64_t, OptionalTensor, OptionalTensor>;
-
-  int64_t format;
-  int64_t layout;
-  OptionalTensor offsets;
-  OptionalTensor row_counts;
-
-  static std::string schema(const std::string& name) {
-    return "int " + name + "_format, int " + name + "_layout, Tensor? " + name + "_offsets, Tensor? " + name +
-           "_row_counts";
-  }
-
-  [[nodiscard]] QuantizedView of(const Argument& argument, const TensorView& codes, const TensorView& scales) const {
-    return {codes,
-            scales,
-            format_of(format),
-            static_cast<ScaleLayout>(layout),
-            view_of(argument.offsets(), offsets),
-            view_of(argument.counts(), row_counts)};
-  }
-};
-
-struct Quantized {
-  using Arguments = Run<Tensor, Tensor, Encoding>;
-
-  Tensor codes;
-  Tensor scales;
-  Encoding encoding;
-
-  static std::string schema(const std::string& name) {
-    return "Tensor " + name + ", Tensor " + name + "_scales, " + Encoding::schema(name);
-  }
-
-  [[nodiscard]] QuantizedView readable(const Argument& argument, Temporaries& temporaries) const {
-    return encoding.of(argument, temporaries.readable(argument.codes(), codes),
-                       temporaries.readable(argument.scales(), scales));
-  }
-};
-
-struct Packed {
-  using Arguments = Run<Tensor, int64_t, int64_t, int64_t>;
-
-  Tensor buffer;
-  int64_t rows;
-  int64_t cols;
-  int64_t format;
-
-  [[nodiscard]] PackedWeights view(const Argument& argument) const {
-    const PackedWeights weights{buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)};
-    const auto bytes = static_cast<int64_t>(packed_bytes(weights));
-    if (buffer.scalar_type() != ScalarType::Byte || !buffer.is_contiguous() || buffer.numel() != bytes) {
-      argument.refuse("a contiguous uint8 buffer of " + std::to_string(bytes) + " bytes",
-                      ops::describe(shape_of(argument, buffer)) + " of " + toString(buffer.scalar_type()));
-    }
-    return weights;
-  }
-};
-
-// Allocates codes and row-major scales, and has `write` fill them.
-template <class Write>
-std::tuple<Tensor, Tensor> new_quantized(Shape shape, const Format& format, DType scale_dtype, Device device,
-                                         const Write& write) {
-  const Operand codes = allocate(shape, ops::code_dtype(format), device);
-  const Operand scales = allocate(ops::scales_shape(shape, format).shape(), scale_dtype, device);
-  write(QuantizedView{codes.view, scales.view, format});
-  return {codes.tensor, scales.tensor};
-}
-
 std::tuple<Tensor, Tensor> quantize(const Tensor& x, int64_t handle) {
   constexpr Argument kX{"quantize", "x"};
   Temporaries temporaries;
   const TensorView floats = temporaries.readable(kX, x);
   const Format format = format_of(handle);
   const DType scale_dtype = format.scale == ScaleType::kE8M0 ? DType::kUInt8 : DType::kFloat32;
-  return new_quantized(shape_of(kX, x), format, scale_dtype, floats.device, [&](const QuantizedView& out) {
-    ops::quantize(floats, out, {}, context_on(floats.device), temporaries.workspace_on(floats.device));
-  });
+  const Shape shape = shape_of(kX, x);
+  const Operand codes = allocate(shape, ops::code_dtype(format), floats.device);
+  const Operand scales = allocate(ops::scales_shape(shape, format).shape(), scale_dtype, floats.device);
+  ops::quantize(floats, {codes.view, scales.view, format}, {}, context_on(floats.device),
+                temporaries.workspace_on(floats.device));
+  return {codes.tensor, scales.tensor};
 }
 
 RmsNorm norm_of(std::string_view operation, const Tensor& weight, double eps, const OptionalTensor& residual,
@@ -174,23 +103,27 @@ std::tuple<Tensor, Tensor> quantize_with(const Tensor& x, const Producer& produc
   return {out.codes, out.scales};
 }
 
-Tensor dequantize(const Quantized& q, ScalarType dtype) {
+Tensor dequantize(const Weights& q, ScalarType dtype) {
   constexpr Argument kQ{"dequantize", "q"};
   Temporaries temporaries;
   const QuantizedView view = q.readable(kQ, temporaries);
-  const Operand out = allocate(shape_of(kQ, q.codes), dtype_of({"dequantize", "dtype"}, dtype), view.codes.device);
+  const Operand out = allocate(shape_of(kQ, q.q.codes), dtype_of({"dequantize", "dtype"}, dtype), view.codes.device);
   octad::dequantize(view, out.view, context_on(out.view.device));
   return out.tensor;
 }
 
 /// Without `codes`, the result shares those of `q`.
-void convert(const Quantized& q, const OptionalTensor& codes, const Tensor& scales, const Encoding& encoding) {
+void convert(const Weights& q, const OptionalTensor& codes, const Tensor& scales, const Encoding& encoding, int64_t origin) {
   constexpr Argument kOut{"convert", "out"};
   Temporaries temporaries;
   const QuantizedView from = q.readable({"convert", "q"}, temporaries);
-  octad::convert(from,
-                 encoding.of(kOut, view_of(kOut.codes(), codes).value_or(from.codes), view_of(kOut.scales(), scales)),
-                 context_on(from.codes.device));
+  QuantizedView to =
+      encoding.of(kOut, view_of(kOut.codes(), codes).value_or(from.codes), view_of(kOut.scales(), scales));
+  to.zeros = from.zeros;
+  to.group_index = from.group_index;
+  to.global_scale = from.global_scale;
+  to.origin = origin_of(origin);
+  octad::convert(from, to, context_on(from.codes.device));
 }
 
 void rms_norm(const Tensor& x, const Tensor& weight, double eps, const OptionalTensor& residual, const Tensor& out) {
@@ -228,12 +161,12 @@ Operand allocate_product(Shape a, int64_t n, DType dtype, Device device) {
 
 /// `a` holds floats if it has no scales.
 struct Factors {
-  using Arguments = Run<Tensor, OptionalTensor, Encoding, Quantized, OptionalTensor, bool>;
+  using Arguments = Run<Tensor, OptionalTensor, Encoding, Weights, OptionalTensor, bool>;
 
   Tensor a;
   OptionalTensor a_scales;
   Encoding a_encoding;
-  Quantized w;
+  Weights w;
   OptionalTensor bias;
   bool batch_invariant;
 };
@@ -249,15 +182,20 @@ void matmul_out(const Factors& factors, const Tensor& out) {
                   .w = w,
                   .out = view_of({"matmul", "out"}, out),
                   .bias = temporaries.readable({"matmul", "bias"}, factors.bias)};
+  if (factors.w.group_index && w.codes.rank == 2) {
+    const TensorView index = temporaries.on_cpu(kW.group_index(), *factors.w.group_index);
+    args.group_order = order_groups(index, ops::shape_of(w.scales).back());
+    args.group_table = temporaries.copy_to(w.codes.device, group_table(index, args.group_order));
+  }
   if (factors.a_scales) args.a = factors.a_encoding.of(kA, a, temporaries.readable(kA.scales(), *factors.a_scales));
   ops::matmul(args, context_on(w.codes.device, factors.batch_invariant), temporaries.workspace_on(w.codes.device));
 }
 
 Tensor matmul(const Factors& factors, ScalarType out_dtype) {
-  const Shape w = shape_of(kW, factors.w.codes);
+  const Shape w = shape_of(kW, factors.w.q.codes);
   if (w.size() != 2) kW.refuse("shape [N, K]", ops::describe(w));
   const Operand out = allocate_product(shape_of(kA, factors.a), w[0], dtype_of({"matmul", "out_dtype"}, out_dtype),
-                                       device_of(kW, factors.w.codes));
+                                       device_of(kW, factors.w.q.codes));
   matmul_out(factors, out.tensor);
   return out.tensor;
 }
@@ -285,19 +223,6 @@ Tensor linear(const Tensor& x, const Packed& packed, const OptionalTensor& bias,
   return out.tensor;
 }
 
-void pack(const Quantized& w, const Packed& packed) {
-  Temporaries temporaries;
-  const PackedWeights out = packed.view({"pack", "packed"});
-  pack_weights(w.readable({"pack", "w"}, temporaries), out, context_on(out.device));
-}
-
-/// The scales are float32, whatever the format.
-std::tuple<Tensor, Tensor> unpack(const Packed& packed) {
-  const PackedWeights w = packed.view({"unpack", "packed"});
-  return new_quantized(std::array{w.rows, w.cols}, w.format, DType::kFloat32, w.device,
-                       [&](const QuantizedView& out) { unpack_weights(w, out, context_on(w.device)); });
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY(octad, library) {
@@ -306,17 +231,16 @@ STABLE_TORCH_LIBRARY(octad, library) {
   const std::string rule =
       "Tensor? scale, Tensor? scale_floor, float? amax_floor, float? amax_cap, bool truncate, bool skip_non_finite, "
       "Tensor? row_counts";
-  const std::string factors = "Tensor a, Tensor? a_scales, " + Encoding::schema("a") + ", " + Quantized::schema("w") +
+  const std::string factors = "Tensor a, Tensor? a_scales, " + Encoding::schema("a") + ", " + Weights::schema("w") +
                               ", Tensor? bias, bool batch_invariant";
-  const std::string packed = " packed, int rows, int cols, int format";
   define("quantize(Tensor x, int format) -> (Tensor, Tensor)");
   define("quantize_with(Tensor x, " + producer + ", " + rule + ", " + Encoding::schema("out") +
          ", ScalarType scale_dtype, int column_multiple) -> (Tensor, Tensor)");
   define("quantize_out(Tensor x, " + producer + ", " + rule + ", Tensor(b!) out, Tensor(c!) out_scales, " +
          Encoding::schema("out") + ") -> ()");
-  define("dequantize(" + Quantized::schema("q") + ", ScalarType dtype) -> Tensor");
-  define("convert(" + Quantized::schema("q") + ", Tensor(a!)? out, Tensor(b!) out_scales, " + Encoding::schema("out") +
-         ") -> ()");
+  define("dequantize(" + Weights::schema("q") + ", ScalarType dtype) -> Tensor");
+  define("convert(" + Weights::schema("q") + ", Tensor(a!)? out, Tensor(b!) out_scales, " + Encoding::schema("out") +
+         ", int out_origin) -> ()");
   define("rms_norm(Tensor x, Tensor weight, float eps, Tensor(a!)? residual, Tensor(b!) out) -> ()");
   define(
       "rotary(Tensor positions, Tensor(a!) query, Tensor(b!)? key, Tensor table, bool pairs_neighbours, "
@@ -327,10 +251,8 @@ STABLE_TORCH_LIBRARY(octad, library) {
       "Tensor(a!) out) -> ()");
   define("matmul(" + factors + ", ScalarType out_dtype) -> Tensor");
   define("matmul_out(" + factors + ", Tensor(a!) out) -> ()");
-  define("linear(Tensor x, Tensor" + packed +
+  define("linear(Tensor x, " + Packed::schema("Tensor") +
          ", Tensor? bias, int activations, Tensor? input_scale, float? amax_cap, bool batch_invariant) -> Tensor");
-  define("pack(" + Quantized::schema("w") + ", Tensor(a!)" + packed + ") -> ()");
-  define("unpack(Tensor" + packed + ") -> (Tensor, Tensor)");
 }
 
 // One kernel for all devices: the core picks the back end, and refuses a mixture.
@@ -346,8 +268,6 @@ STABLE_TORCH_LIBRARY_IMPL(octad, CompositeExplicitAutograd, library) {
   library.impl("matmul", boxed<matmul>);
   library.impl("matmul_out", boxed<matmul_out>);
   library.impl("linear", boxed<linear>);
-  library.impl("pack", boxed<pack>);
-  library.impl("unpack", boxed<unpack>);
 }
 
 }  // namespace octad::binding

@@ -133,6 +133,14 @@ TensorView Temporaries::readable_rows(const Argument& argument, const Tensor& te
   return view.row_stride() ? view : copy(argument, tensor);
 }
 
+TensorView Temporaries::on_cpu(const Argument& argument, const Tensor& tensor) { return copy(argument, tensor, {}); }
+
+TensorView Temporaries::copy_to(Device device, const std::vector<int32_t>& entries) {
+  const Operand on_host = allocate(std::array{static_cast<int64_t>(entries.size())}, DType::kInt32, {});
+  std::ranges::copy(entries, static_cast<int32_t*>(on_host.view.data));
+  return copy({}, on_host.tensor, device);
+}
+
 ops::WorkspaceSource Temporaries::workspace_on(Device device) {
   return [this, device](size_t bytes) {
     Operand buffer = allocate(std::array{static_cast<int64_t>(bytes)}, DType::kUInt8, device);
@@ -142,7 +150,11 @@ ops::WorkspaceSource Temporaries::workspace_on(Device device) {
 }
 
 TensorView Temporaries::copy(const Argument& argument, const Tensor& tensor) {
-  const Operand copy = allocate(shape_of(argument, tensor), dtype_of(argument, tensor), device_of(argument, tensor));
+  return copy(argument, tensor, device_of(argument, tensor));
+}
+
+TensorView Temporaries::copy(const Argument& argument, const Tensor& tensor, Device device) {
+  const Operand copy = allocate(shape_of(argument, tensor), dtype_of(argument, tensor), device);
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.tensor.get(), tensor.get(), /*non_blocking=*/0));
   copies_.push_back(copy.tensor);
   return copy.view;

@@ -54,10 +54,15 @@ class Temporaries {
   /// The same for a product, which also needs evenly spaced rows.
   TensorView readable_rows(const Argument& argument, const Tensor& tensor);
 
+  /// An input that the host reads. A copy from a GPU waits for it, and cannot be part of a CUDA graph.
+  TensorView on_cpu(const Argument& argument, const Tensor& tensor);
+  TensorView copy_to(Device device, const std::vector<int32_t>& entries);
+
   ops::WorkspaceSource workspace_on(Device device);
 
  private:
   TensorView copy(const Argument& argument, const Tensor& tensor);
+  TensorView copy(const Argument& argument, const Tensor& tensor, Device device);
 
   std::vector<Tensor> copies_;
   OptionalTensor workspace_;

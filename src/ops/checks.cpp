@@ -146,6 +146,27 @@ void check_like(const Argument& argument, const TensorView& view, const TensorVi
   check_shape(argument, shape_of(view), shape_of(model));
 }
 
+void check_contiguous_tail(const Argument& argument, const TensorView& view, int dims) {
+  if (count_elements(shape_of(view)) == 0) return;
+  int64_t stride = 1;
+  for (int dim = view.rank - 1; dim >= view.rank - dims; stride *= view.shape[dim--]) {
+    if (view.shape[dim] > 1 && view.strides[dim] != stride) argument.refuse("no gaps", describe_layout(view));
+  }
+}
+
+TensorView broadcast(const Argument& argument, const TensorView& given, Shape grid) {
+  TensorView view{given.data, given.dtype, given.device, static_cast<int>(grid.size())};
+  std::ranges::copy(grid, view.shape.begin());
+  for (int dim = given.rank - 1, to = view.rank - 1; dim >= 0; --dim, --to) {
+    if (given.shape[dim] == 1) continue;
+    if (to < 0 || given.shape[dim] != grid[to]) {
+      argument.refuse("a shape that broadcasts to " + describe(grid), describe(shape_of(given)));
+    }
+    view.strides[to] = given.strides[dim];
+  }
+  return view;
+}
+
 void check_has_data(const Argument& argument, const TensorView& view) {
   if (view.data == nullptr && count_elements(shape_of(view)) != 0) argument.refuse("data", "a null pointer");
 }

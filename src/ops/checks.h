@@ -23,10 +23,14 @@ struct Argument {
   std::string_view name;
   std::string_view part{};
 
-  [[nodiscard]] Argument codes() const { return {operation, name, ".codes"}; }
-  [[nodiscard]] Argument scales() const { return {operation, name, ".scales"}; }
-  [[nodiscard]] Argument offsets() const { return {operation, name, ".expert_offsets"}; }
-  [[nodiscard]] Argument counts() const { return {operation, name, ".expert_rows"}; }
+  [[nodiscard]] Argument with(std::string_view member) const { return {operation, name, member}; }
+  [[nodiscard]] Argument codes() const { return with(".codes"); }
+  [[nodiscard]] Argument scales() const { return with(".scales"); }
+  [[nodiscard]] Argument offsets() const { return with(".expert_offsets"); }
+  [[nodiscard]] Argument counts() const { return with(".expert_rows"); }
+  [[nodiscard]] Argument zeros() const { return with(".zeros"); }
+  [[nodiscard]] Argument group_index() const { return with(".group_index"); }
+  [[nodiscard]] Argument global_scale() const { return with(".global_scale"); }
 
   [[noreturn]] void refuse(const std::string& expected, const std::string& got) const;
 };
@@ -74,6 +78,12 @@ void check_floats(const Argument& argument, const TensorView& view, Device devic
 void check_integers(const Argument& argument, const TensorView& view, Device device);
 /// It has the shape, type and device of `model`.
 void check_like(const Argument& argument, const TensorView& view, const TensorView& model);
+
+/// Refuses gaps in the last `dims` dimensions.
+void check_contiguous_tail(const Argument& argument, const TensorView& view, int dims);
+
+/// `given` with the extents of `grid`, by strides of 0 where it has only one.
+TensorView broadcast(const Argument& argument, const TensorView& given, Shape grid);
 
 void check_has_data(const Argument& argument, const TensorView& view);
 

@@ -18,6 +18,28 @@ bool divides(int32_t fine, int32_t coarse) {
   return coarse == Format::kAll || (fine != Format::kAll && coarse % fine == 0);
 }
 
+// Zero points, a group index and a global scale are not converted, so they must go on meaning the same.
+void check_shared(const Argument& argument, const std::optional<TensorView>& from, const std::optional<TensorView>& to) {
+  if (from.has_value() != to.has_value() || (from && to && !is_same_memory(*from, *to))) {
+    argument.refuse("that of q", "another");
+  }
+}
+
+void check_same_places(const QuantizedView& from, const QuantizedView& to) {
+  constexpr Argument kOut{"convert", "out"};
+  if ((from.zeros || from.group_index || from.global_scale) && from.format != to.format) {
+    Argument{"convert", "format"}.refuse(from.format.str() + " beside zero points, a group index or a global scale",
+                                         to.format.str());
+  }
+  check_shared(kOut.zeros(), from.zeros, to.zeros);
+  check_shared(kOut.group_index(), from.group_index, to.group_index);
+  check_shared(kOut.global_scale(), from.global_scale, to.global_scale);
+  if (from.group_index) check_shape(kOut.scales(), shape_of(to.scales), shape_of(from.scales));
+  const auto within = [](int32_t place, int32_t extent) { return extent == Format::kAll ? 0 : place % extent; };
+  const Origin origin{within(from.origin[0], to.format.block_rows), within(from.origin[1], to.format.block_cols)};
+  if (to.origin != origin) kOut.with(".origin").refuse(describe_origin(origin), describe_origin(to.origin));
+}
+
 void check_lossless(const QuantizedView& from, const QuantizedView& to) {
   constexpr Argument kFormat{"convert", "format"};
   const std::string held = "that holds every value of " + from.format.str() + " exactly";
@@ -52,7 +74,7 @@ void dequantize(const QuantizedView& q, const TensorView& out, const Context& co
   check_apart(kOut, out, kQ, q);
   if (count_elements(shape_of(out)) == 0) return;
 
-  const Stacks stacks(shape_of(out), {&q.codes, &q.scales, &out}, can_join_rows(q));
+  const Stacks stacks(q, &out, can_join_rows(q));
   for (int64_t i = 0; i < stacks.count(); ++i) {
     const QuantizedStack from = stacks.quantized(q, i);
     const Stack to = stacks.floats(out, i);
@@ -70,6 +92,7 @@ void convert(const QuantizedView& q, const QuantizedView& out, const Context& co
   check_quantized(kOut, out, device);
   check_shape(kOut.codes(), shape_of(out.codes), shape_of(q.codes));
   check_lossless(q, out);
+  check_same_places(q, out);
   check_has_data(kQ, q);
   check_has_data(kOut, out);
   const bool shares_codes = is_same_memory(out.codes, q.codes);

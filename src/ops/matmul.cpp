@@ -9,6 +9,7 @@
 #include "ops/dispatch.h"
 #include "ops/quantized.h"
 #include "ops/stacks.h"
+#include "ops/weight_only.h"
 #include "ops/workspace.h"
 #include "reference/reference.h"
 
@@ -23,6 +24,9 @@ constexpr Argument kBias{"matmul", "bias"};
 constexpr Argument kOut{"matmul", "out"};
 constexpr Argument kActivations{"matmul", "activations"};
 constexpr Argument kInputScale{"matmul", "input_scale"};
+constexpr Argument kGroupTable{"matmul", "group_table"};
+
+constexpr const char* kScalarReason = "scalar reference: no vector instruction set is selected";
 
 Device device_of(const MatmulArgs& args) {
   const auto* packed = std::get_if<PackedWeights>(&args.w);
@@ -61,6 +65,25 @@ ActivationFormat activation_format(const Format& format, const MatmulArgs& args)
           args.input_scale ? static_cast<const float*>(args.input_scale->data) : nullptr};
 }
 
+// Checks that `a`, the bias and the output suit weights `[n, k]`.
+void read_result(const MatmulArgs& args, int64_t n, int64_t k, Matrix& bias, Matrix& out) {
+  const Device device = device_of(args);
+  TensorView expected = values_of_a(args);
+  if (expected.shape[expected.rank - 1] != k) {
+    kA.refuse("shape [..., " + std::to_string(k) + "] to match w " + describe(std::array{n, k}),
+              describe(shape_of(expected)));
+  }
+  if (args.bias) {
+    check_floats(kBias, *args.bias, device);
+    check_shape(kBias, shape_of(*args.bias), std::array{n});
+    bias = as_matrix(kBias, *args.bias);
+  }
+  expected.shape[expected.rank - 1] = n;
+  check_floats(kOut, args.out, device);
+  check_shape(kOut, shape_of(args.out), shape_of(expected));
+  out = as_matrix(kOut, args.out);
+}
+
 // The matrices of a batch as one. Its scales stay a stack if they are not evenly spaced.
 struct Joined {
   ScaledMatrix matrix;
@@ -72,15 +95,15 @@ Joined joined(const Argument& argument, const QuantizedView& view) {
   const Stacks stacks(shape_of(view.codes), {&view.codes, &view.scales}, can_join_rows(view));
   if (stacks.count() > 1) argument.scales().refuse("evenly spaced matrices", describe_layout(view.scales));
   const QuantizedStack stack = stacks.quantized(view, 0);
-  // Where a matrix ends inside a block, the joined one needs finer blocks.
+  // Where a matrix starts or ends inside a block, the joined one needs finer blocks.
+  const Format uncut = uncut_blocks(view.format, view.origin);
+  const int most_rows = block_extent(uncut.block_rows);
   const int64_t rows = std::max<int64_t>(stack.codes.rows, 1);
-  const int64_t block_rows = stack.codes.batches <= 1   ? stack.block_rows
-                             : stack.block_rows >= rows ? rows
-                                                        : std::gcd(rows, stack.block_rows);
+  const int64_t block_rows = stack.codes.batches <= 1 ? most_rows : most_rows >= rows ? rows : std::gcd(rows, most_rows);
   const ScaleGrid& grid = stack.scales;
   const Matrix scales{grid.data, grid.dtype,      ceil_div(stack.codes.rows, block_rows) * stack.codes.batches,
-                      grid.cols, grid.row_stride, grid.col_stride};
-  return {{codes, scales, static_cast<int>(block_rows), stack.block_cols}, stack};
+                      uncut.col_blocks(codes.cols), grid.row_stride, grid.col_stride};
+  return {{codes, scales, static_cast<int>(block_rows), block_extent(uncut.block_cols)}, stack};
 }
 
 // A checked product, and the steps that bring its operands to the form that the back ends take: float32 scales in one
@@ -90,21 +113,8 @@ class Call {
   explicit Call(const MatmulArgs& args) : device_(device_of(args)) {
     read_weights(args);
     read_activations(args);
-    const int64_t n = product_.w.values.rows;
-    TensorView expected = values_of_a(args);
-    if (product_.a.values.cols != product_.k()) {
-      kA.refuse("shape [..., " + std::to_string(product_.k()) + "] to match w " + describe(std::array{n, product_.k()}),
-                describe(shape_of(expected)));
-    }
-    if (args.bias) {
-      check_floats(kBias, *args.bias, device_);
-      check_shape(kBias, shape_of(*args.bias), std::array{n});
-      product_.bias = as_matrix(kBias, *args.bias);
-    }
-    expected.shape[expected.rank - 1] = n;
-    check_floats(kOut, args.out, device_);
-    check_shape(kOut, shape_of(args.out), shape_of(expected));
-    product_.out = as_matrix(kOut, args.out);
+    if (args.group_table || args.group_order.groups != 0) kGroupTable.refuse("none for these weights", "one");
+    read_result(args, product_.w.values.rows, product_.k(), product_.bias, product_.out);
   }
 
   [[nodiscard]] bool is_empty() const { return product_.m() == 0 || product_.n() == 0; }
@@ -136,7 +146,7 @@ class Call {
     return dispatch(
                device_, [&](int gpu) { return cuda::explain_matmul(gpu, product, context); },
                [&](cpu::Isa isa) { return cpu::explain_matmul(isa, product, context); },
-               [] { return std::string("scalar reference: no vector instruction set is selected"); }) +
+               [] { return std::string(kScalarReason); }) +
            (quantizes_first() ? "; activations quantized first" : "");
   }
 
@@ -160,6 +170,7 @@ class Call {
     } else {
       const auto& a = std::get<QuantizedView>(args.a);
       check_quantized(kA, a, device_);
+      if (a.group_index) kA.group_index().refuse("none", "a tensor");
       check_same_element(kA, a.format, format_of_w(args));
       read_quantized(joined(kA, a), product_.a, stored_a_);
     }
@@ -171,7 +182,8 @@ class Call {
   static void read_quantized(const Joined& from, ScaledMatrix& matrix, std::optional<QuantizedStack>& stored) {
     matrix = from.matrix;
     const ScaleGrid& scales = from.stack.scales;
-    if (scales.layout != ScaleLayout::kStrided || scales.dtype != DType::kFloat32 || from.stack.codes.batches > 1) {
+    if (scales.layout != ScaleLayout::kStrided || scales.dtype != DType::kFloat32 || from.stack.codes.batches > 1 ||
+ from.stack.origin_row != 0 || from.stack.origin_col != 0) {
       stored = from.stack;
     }
   }
@@ -222,6 +234,113 @@ class Call {
   std::optional<QuantizedStack> stored_w_;
 };
 
+// A checked weight-only product. Weights that are not packed yet are packed into the start of the workspace.
+class WeightOnlyCall {
+ public:
+  explicit WeightOnlyCall(const MatmulArgs& args)
+      : args_(args), plain_(std::get_if<QuantizedView>(&args.w)), w_(read_weights()) {
+    const auto* floats = std::get_if<TensorView>(&args.a);
+    if (floats == nullptr) {
+      kA.refuse("floats for a weight-only product of " + w_.format.str(), std::get<QuantizedView>(args.a).format.str());
+    }
+    check_floats(kA, *floats, w_.device);
+    a_ = as_matrix(kA, *floats);
+    check_activation_options(args, w_.device);
+    if (args.activations && has_arithmetic(*args.activations)) {
+      kActivations.refuse("none for a weight-only product", args.activations->str());
+    }
+    read_result(args, w_.rows, w_.cols, bias_, out_);
+  }
+
+  [[nodiscard]] bool is_empty() const { return out_.rows == 0 || out_.cols == 0; }
+
+  [[nodiscard]] size_t workspace_bytes(const Context& context) const {
+    if (is_empty()) return 0;
+    if (w_.cols == 0) return bias_alone().workspace_bytes(context);
+    const WeightOnlyProduct product = product_of(WeightOnlyBuffer(w_));
+    return packing_bytes() +
+           dispatch(
+               w_.device, [&](int gpu) { return cuda::matmul_workspace_bytes(gpu, product, context); },
+               [&](cpu::Isa isa) { return cpu::matmul_workspace_bytes(isa, product, context); },
+               [] { return size_t{0}; });
+  }
+
+  void run(const Context& context, const WorkspaceSource& source) const {
+    if (w_.cols == 0) return bias_alone().run(context, source);
+    Context rest = with_workspace(context, workspace_bytes(context), source);
+    PackedWeights packed = w_;
+    if (plain_ != nullptr) packed.data = rest.workspace;
+    const WeightOnlyBuffer buffer(packed);
+    if (plain_ != nullptr) {
+      buffer.pack(*plain_, args_.group_table, context);
+      rest.workspace = static_cast<char*>(rest.workspace) + packing_bytes();
+      rest.workspace_bytes -= packing_bytes();
+    }
+    const WeightOnlyProduct product = product_of(buffer);
+    dispatch(
+        w_.device, [&](int gpu) { cuda::matmul(gpu, product, rest); },
+        [&](cpu::Isa isa) { cpu::matmul(isa, product, rest); }, [&] { reference::matmul(product); });
+  }
+
+  [[nodiscard]] std::string explain(const Context& context) const {
+    if (w_.cols == 0) return bias_alone().explain(context);
+    const WeightOnlyProduct product = product_of(WeightOnlyBuffer(w_));
+    return dispatch(
+               w_.device, [&](int gpu) { return cuda::explain_matmul(gpu, product, context); },
+               [&](cpu::Isa isa) { return cpu::explain_matmul(isa, product, context); },
+               [] { return std::string(kScalarReason); }) +
+           (plain_ != nullptr ? "; weights packed first" : "");
+  }
+
+ private:
+  [[nodiscard]] PackedWeights read_weights() const {
+    if (plain_ == nullptr) {
+      const auto& packed = std::get<PackedWeights>(args_.w);
+      check_packed(kW, packed, packed.device);
+      if (args_.group_table || args_.group_order.groups != 0) kGroupTable.refuse("none for packed weights", "one");
+      return packed;
+    }
+    check_quantized(kW, *plain_, plain_->codes.device);
+    if (plain_->codes.rank != 2) kW.refuse("shape [N, K]", describe(shape_of(plain_->codes)));
+    const PackedWeights packed = weight_only_packing(*plain_, args_.group_order);
+    if (plain_->group_index && !args_.group_table) kGroupTable.refuse("a tensor, for a group index", "none");
+    check_packed(kW, packed, packed.device);
+    check_packable(kW, *plain_, packed);
+    check_group_table(kGroupTable, args_.group_table, packed);
+    return packed;
+  }
+
+  [[nodiscard]] size_t packing_bytes() const {
+    return plain_ == nullptr ? 0 : round_up(WeightOnlyBuffer(w_).bytes(), kWorkspaceAlignmentBytes);
+  }
+
+  [[nodiscard]] WeightOnlyProduct product_of(const WeightOnlyBuffer& buffer) const {
+    return {a_, buffer.grouped(), buffer.order(), bias_, out_};
+  }
+
+  // With K = 0 the format does not matter, and the 8-bit kernels write the bias.
+  [[nodiscard]] Call bias_alone() const {
+    const PackedWeights none{nullptr, w_.device, w_.rows, 0, {Element::kE4M3, kBlockSize, kBlockSize}};
+    return Call({.a = args_.a, .w = none, .out = args_.out, .bias = args_.bias});
+  }
+
+  const MatmulArgs& args_;
+  const QuantizedView* plain_;
+  PackedWeights w_;
+  Matrix a_;
+  Matrix bias_;
+  Matrix out_;
+};
+
+// Hands the checked call to `use`.
+template <class Use>
+auto with_call(const MatmulArgs& args, const Use& use) {
+  const auto* plain = std::get_if<QuantizedView>(&args.w);
+  const bool is_weight_only = plain == nullptr ? std::get<PackedWeights>(args.w).is_weight_only
+                                               : !has_8_bit_kernels(plain->format) || plain->group_index;
+  return is_weight_only ? use(WeightOnlyCall(args)) : use(Call(args));
+}
+
 template <class Input>
 void check_input(const TensorView& out, const Argument& argument, const Input& input) {
   check_has_data(argument, input);
@@ -239,18 +358,20 @@ void check_memory(const MatmulArgs& args) {
   std::visit([&](const auto& w) { check_input(args.out, kW, w); }, args.w);
   if (args.bias) check_input(args.out, kBias, *args.bias);
   if (args.input_scale) check_input(args.out, kInputScale, *args.input_scale);
+  if (args.group_table) check_input(args.out, kGroupTable, *args.group_table);
 }
 
 }  // namespace
 
 size_t matmul_workspace_bytes(const MatmulArgs& args, const Context& context) {
-  return with_room_to_align(Call(args).workspace_bytes(context));
+  return with_room_to_align(with_call(args, [&](const auto& call) { return call.workspace_bytes(context); }));
 }
 
 void ops::matmul(const MatmulArgs& args, const Context& context, const WorkspaceSource& source) {
-  const Call call(args);
-  check_memory(args);
-  if (!call.is_empty()) call.run(context, source);
+  with_call(args, [&](const auto& call) {
+    check_memory(args);
+    if (!call.is_empty()) call.run(context, source);
+  });
 }
 
 void matmul(const MatmulArgs& args, const Context& context) {
@@ -258,8 +379,9 @@ void matmul(const MatmulArgs& args, const Context& context) {
 }
 
 std::string explain_matmul(const MatmulArgs& args, const Context& context) {
-  const Call call(args);
-  return call.is_empty() ? "none: the result is empty" : call.explain(context);
+  return with_call(args, [&](const auto& call) {
+    return call.is_empty() ? std::string("none: the result is empty") : call.explain(context);
+  });
 }
 
 }  // namespace octad

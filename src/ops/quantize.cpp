@@ -7,6 +7,7 @@
 
 #include "ops/dispatch.h"
 #include "ops/norm.h"
+#include "ops/quantize_weights.h"
 #include "ops/quantized.h"
 #include "ops/workspace.h"
 
@@ -14,20 +15,6 @@ namespace octad {
 namespace {
 
 using namespace ops;
-
-// Given scales with the extents of the grid, by strides of 0 where they have only one.
-TensorView broadcast(const Argument& argument, const TensorView& given, Shape grid) {
-  TensorView view{given.data, given.dtype, given.device, static_cast<int>(grid.size())};
-  std::ranges::copy(grid, view.shape.begin());
-  for (int dim = given.rank - 1, to = view.rank - 1; dim >= 0; --dim, --to) {
-    if (given.shape[dim] == 1) continue;
-    if (to < 0 || given.shape[dim] != grid[to]) {
-      argument.refuse("a shape that broadcasts to " + describe(grid), describe(shape_of(given)));
-    }
-    view.strides[to] = given.strides[dim];
-  }
-  return view;
-}
 
 // One call of `quantize`, checked but for its memory.
 class Request {
@@ -42,7 +29,7 @@ class Request {
                    : norm_ != nullptr ? "rms_norm_quantize"
                                       : "quantize"),
         first_(x) {
-    check_format(argument("format"), out.format);
+    check_8_bit_format(argument("format"), out.format);
     check_floats(argument("x"), x, x.device);
     if (is_silu_) split_gate_and_up();
     if (norm_ != nullptr) {
@@ -50,6 +37,7 @@ class Request {
       second_ = norm_->residual;
     }
     check_quantized(argument("out"), out, x.device);
+    check_whole_blocks(argument("out"), out);
     check_shape(argument("out").codes(), shape_of(out.codes), shape_of(first_));
     check_rule();
     if (options.scale || options.scale_floor) read_given_scales();
@@ -184,11 +172,16 @@ class Request {
 }  // namespace
 
 size_t quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options) {
-  return with_room_to_align(Request(x, out, options).workspace_bytes());
+  if (!needs_weight_quantizer(out.format, options)) {
+    return with_room_to_align(Request(x, out, options).workspace_bytes());
+  }
+  check_weight_quantization(x, out, options);
+  return 0;
 }
 
 void ops::quantize(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options,
                    const Context& context, const WorkspaceSource& source) {
+  if (needs_weight_quantizer(out.format, options)) return quantize_weights(x, out, options, context);
   const Request request(x, out, options);
   request.check_memory();
   request.run(context, source);

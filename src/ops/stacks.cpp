@@ -34,6 +34,16 @@ Stacks::Stacks(Shape shape, std::initializer_list<const TensorView*> tensors, bo
   while (!joins_rows_ && !all_even(first_, end_)) count_ *= shape[first_++];
 }
 
+Stacks::Stacks(const QuantizedView& view, const TensorView* floats, bool joins_rows)
+    : Stacks(view, global_scale_by_row({}, view), floats, joins_rows) {}
+
+Stacks::Stacks(const QuantizedView& view, const std::optional<TensorView>& global_scale, const TensorView* floats,
+               bool joins_rows)
+    : Stacks(shape_of(view.codes),
+             {&view.codes, &view.scales, view.zeros ? &*view.zeros : nullptr, global_scale ? &*global_scale : nullptr,
+              floats},
+             joins_rows) {}
+
 Stack Stacks::floats(const TensorView& view, int64_t index) const {
   if (view.rank == 1 || joins_rows_) return {as_matrix({}, view)};
   int64_t offset = 0;
@@ -64,13 +74,24 @@ QuantizedStack Stacks::quantized(const QuantizedView& view, int64_t index) const
         as_integers(*view.expert_offsets), view.expert_rows ? as_integers(*view.expert_rows) : Integers{},
         static_cast<int>(view.expert_rows ? view.expert_rows->shape[0] : view.expert_offsets->shape[0] - 1)};
   }
-  return {codes, scales, block_extent(view.format.block_rows), block_extent(view.format.block_cols)};
+  if (view.origin[0] != 0) scales.rows = stored.rows;
+  if (view.origin[1] != 0 || view.group_index) scales.cols = stored.cols;
+  QuantizedStack stack{codes, scales, block_extent(view.format.block_rows), block_extent(view.format.block_cols),
+                       view.format.element};
+  if (view.zeros) stack.zeros = floats(*view.zeros, index);
+  if (const std::optional<TensorView> by_row = global_scale_by_row({}, view)) {
+    stack.global_scales = floats(*by_row, index);
+  }
+  if (view.group_index) stack.group_index = as_integers(*view.group_index);
+  stack.origin_row = view.origin[0];
+  stack.origin_col = view.origin[1];
+  return stack;
 }
 
 bool has_even_matrices(const TensorView& view) { return view.rank <= 3 || even_stride(view, 0, view.rank - 2); }
 
 bool can_join_rows(const QuantizedView& view) {
-  if (view.scale_layout == ScaleLayout::kSwizzled) return false;
+  if (view.scale_layout == ScaleLayout::kSwizzled || view.origin[0] != 0 || view.global_scale) return false;
   if (view.codes.rank <= 2 || shares_scales(view)) return true;
   return view.format.block_rows != Format::kAll && view.codes.shape[view.codes.rank - 2] % view.format.block_rows == 0;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 
 #include "formats/row_operands.h"
 #include "ops/checks.h"
@@ -15,6 +16,8 @@ class Stacks {
  public:
   /// Null tensors are skipped. With `joins_rows`, the matrices become one if all rows are evenly spaced.
   Stacks(Shape shape, std::initializer_list<const TensorView*> tensors, bool joins_rows);
+  /// For all the tensors of `view`, and for `floats` of its shape unless that is null.
+  Stacks(const QuantizedView& view, const TensorView* floats, bool joins_rows);
 
   [[nodiscard]] int64_t count() const { return count_; }
 
@@ -23,6 +26,9 @@ class Stacks {
   [[nodiscard]] QuantizedStack quantized(const QuantizedView& view, int64_t index) const;
 
  private:
+  Stacks(const QuantizedView& view, const std::optional<TensorView>& global_scale, const TensorView* floats,
+         bool joins_rows);
+
   // The dimensions from `first_` up to `end_` are a stack's batches, and those before them count the stacks.
   int first_ = 0;
   int end_;
