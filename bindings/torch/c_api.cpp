@@ -98,14 +98,15 @@ OCTAD_EXPORT Reply octad_plan_packing(int64_t is_weight_only, int64_t scale_dtyp
 
 OCTAD_EXPORT Reply octad_packed_bytes(int64_t gpu, int64_t rows, int64_t cols, int64_t format, int64_t packing) {
   return answer([&] {
-    return std::to_string(packed_bytes(with_packing({nullptr, device_at(gpu), rows, cols, format_of(format)}, packing)));
+    return std::to_string(
+        packed_bytes(with_packing({nullptr, device_at(gpu), rows, cols, format_of(format)}, packing)));
   });
 }
 
 /// `dtype` is a `DType`: that of the input, the output and the bias.
 OCTAD_EXPORT Reply octad_explain_linear(int64_t gpu, int64_t tokens, int64_t rows, int64_t cols, int64_t format,
-                                        int64_t packing, int64_t activations, int64_t dtype, int64_t has_bias, int64_t has_input_scale,
-                                        double amax_cap, int64_t batch_invariant) {
+                                        int64_t packing, int64_t activations, int64_t dtype, int64_t has_bias,
+                                        int64_t has_input_scale, double amax_cap, int64_t batch_invariant) {
   return answer([&] {
     if (tokens < 0 || tokens > ops::kMaxExtent) {
       ops::Argument{"explain", "tokens"}.refuse("an integer from 0 to " + std::to_string(ops::kMaxExtent),

@@ -110,10 +110,13 @@ struct Packed {
   int64_t packing;
 
   /// `type` is that of the buffer.
-  static std::string schema(const std::string& type) { return type + " packed, int rows, int cols, int format, int packing"; }
+  static std::string schema(const std::string& type) {
+    return type + " packed, int rows, int cols, int format, int packing";
+  }
 
   [[nodiscard]] PackedWeights view(const Argument& argument) const {
-    const PackedWeights weights = with_packing({buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)}, packing);
+    const PackedWeights weights =
+        with_packing({buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)}, packing);
     const auto bytes = static_cast<int64_t>(packed_bytes(weights));
     if (buffer.scalar_type() != ScalarType::Byte || !buffer.is_contiguous() || buffer.numel() != bytes) {
       argument.refuse("a contiguous uint8 buffer of " + std::to_string(bytes) + " bytes",

@@ -113,7 +113,8 @@ Tensor dequantize(const Weights& q, ScalarType dtype) {
 }
 
 /// Without `codes`, the result shares those of `q`.
-void convert(const Weights& q, const OptionalTensor& codes, const Tensor& scales, const Encoding& encoding, int64_t origin) {
+void convert(const Weights& q, const OptionalTensor& codes, const Tensor& scales, const Encoding& encoding,
+             int64_t origin) {
   constexpr Argument kOut{"convert", "out"};
   Temporaries temporaries;
   const QuantizedView from = q.readable({"convert", "q"}, temporaries);

@@ -1,4 +1,5 @@
-// The operators of `torch.ops.octad` that prepare weights. They run once for a layer, so Python allocates their results.
+// The operators of `torch.ops.octad` that prepare weights. They run once for a layer, so Python allocates their
+// results.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>

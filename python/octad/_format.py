@@ -5,7 +5,7 @@ import torch
 from octad import _native
 from octad._checks import refuse
 
-_CODE_DTYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz, "int8": torch.int8}
+_FLOAT8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
 
 class Format:
@@ -62,8 +62,20 @@ def handle_of(format: Format | None) -> int:
 
 
 def code_dtype(format: Format) -> torch.dtype:
-    """For a format that has kernels."""
-    return _CODE_DTYPES[format.element]
+    return _FLOAT8_DTYPES.get(format.element, torch.int8 if format.element.startswith("int") else torch.uint8)
+
+
+def holds_integers(format: Format) -> bool:
+    return format._spelling.startswith(("int", "uint"))
+
+
+def has_zeros(format: Format) -> bool:
+    return format._spelling.startswith("uint")
+
+
+def is_for_weights(format: Format) -> bool:
+    """Whether only weights can have it: all but e4m3, e4m3fnuz and int8."""
+    return not format._spelling.startswith(("e4m3", "int8", "mxfp8"))
 
 
 def has_e8m0_scales(format: Format) -> bool:
@@ -72,4 +84,6 @@ def has_e8m0_scales(format: Format) -> bool:
 
 def scale_dtypes(format: Format) -> tuple[torch.dtype, ...]:
     """The types that a plain tensor of its scales can have, the usual one first."""
+    if format._spelling == "nvfp4":
+        return (torch.float8_e4m3fn,)
     return (torch.uint8, torch.float32) if has_e8m0_scales(format) else _native.FLOAT_DTYPES

@@ -58,6 +58,12 @@ def scales_shape(shape: Sequence[int], format: Format, layout: str = "row") -> l
     return [*shape[:-2], rows, ceil_div(cols, WORD_COLS) if layout == "packed" else cols]
 
 
+def reach(shape: Sequence[int], origin: tuple[int, int]) -> list[int]:
+    """The shape that a shard would have if its first blocks were whole."""
+    offsets = [*[0] * (len(shape) - 2), *origin[-len(shape) :]]
+    return [size + offset if offset != 0 and size != 0 else size for size, offset in zip(shape, offsets, strict=True)]
+
+
 def column_multiple(layout: str, dtype: torch.dtype) -> int:
     """Each column of scales is padded to a multiple of this many rows; 0 if they are not stored by columns."""
     return TMA_ALIGNMENT_BYTES // dtype.itemsize if layout in ("tma", "packed") else 1 if layout == "column" else 0

@@ -21,7 +21,7 @@ def matmul(
     The result has `out_dtype`, or else the dtype of `out`, or else that of `a`: bfloat16 if `a` is quantized.
     """
     if isinstance(a, QTensor):
-        left: tuple[object, ...] = a._arguments()
+        left: tuple[object, ...] = (a._as_activations() if a._has_parts else a)._arguments()
         default_dtype = torch.bfloat16
     else:
         check_tensor("matmul", "a", a)
@@ -32,7 +32,7 @@ def matmul(
     if out_dtype is not None:
         check_dtype("matmul", "out_dtype", out_dtype)
 
-    operands = (*left, *w._arguments(), bias, _mode.batch_invariant)
+    operands = (*left, *w._weight_arguments(), bias, _mode.batch_invariant)
     if out is None:
         return _ops.matmul(*operands, default_dtype if out_dtype is None else out_dtype)
     check_tensor("matmul", "out", out)

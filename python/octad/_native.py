@@ -16,6 +16,7 @@ if torch.__version__ < "2.9.0.dev0":
 _library = ctypes.CDLL(str(Path(__file__).with_name("liboctad_torch.so")))
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # In the order of the core's DType.
+_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int8, torch.uint8)
 NO_FORMAT = 0
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -114,14 +115,27 @@ def spelling_of(handle: int) -> str:
     return _read_fields(_ask("describe_format", handle)).spelling
 
 
-def packed_bytes(device: torch.device, rows: int, cols: int, handle: int) -> int:
-    return int(_ask("packed_bytes", _gpu_index(device), rows, cols, handle))
+def is_weight_only(weights: int, activations: int) -> bool:
+    return _ask("is_weight_only", weights, activations) == "1"
+
+
+def plan_packing(
+    weight_only: bool, scale_dtype: torch.dtype, origin: int, group_index: torch.Tensor | None, groups: int
+) -> int:
+    """The handle by which the operators know a packing."""
+    index = torch.empty(0, device="cpu") if group_index is None else group_index.to("cpu", torch.int64).contiguous()
+    order = (index.data_ptr(), index.numel(), 0 if group_index is None else groups)
+    return int(_ask("plan_packing", weight_only, _DTYPES.index(scale_dtype), origin, *order))
+
+
+def packed_bytes(device: torch.device, rows: int, cols: int, format: int, packing: int) -> int:
+    return int(_ask("packed_bytes", _gpu_index(device), rows, cols, format, packing))
 
 
 def explain_linear(
     device: torch.device,
     tokens: int,
-    layout: tuple[int, int, int, int],
+    layout: tuple[int, int, int, int, int],
     dtype: torch.dtype,
     *,
     has_bias: bool,
@@ -129,7 +143,7 @@ def explain_linear(
     amax_cap: float | None,
     batch_invariant: bool,
 ) -> str:
-    """`layout` is the weights' rows and columns, and the handles of their format and the activations'."""
+    """`layout` is the weights' rows and columns, and the handles of their format, their packing and the activations."""
     options = (FLOAT_DTYPES.index(dtype), has_bias, has_input_scale, _as_cap(amax_cap), batch_invariant)
     return _ask("explain_linear", _gpu_index(device), tokens, *layout, *options)
 

@@ -1,4 +1,4 @@
-"""The operators of bindings/torch/operators.cpp, and the fake implementations by which torch.compile traces them.
+"""The operators of bindings/torch, and the fake implementations by which torch.compile traces them.
 
 The results that operators allocate have the same strides whatever the inputs' strides are, and so have these.
 """
@@ -50,11 +50,9 @@ def _operator(
     return call
 
 
-def _empty_quantized(
-    like: Tensor, shape: list[int], handle: int, scale_dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor]:
+def _empty_quantized(like: Tensor, shape: list[int], handle: int) -> tuple[Tensor, Tensor]:
     format = Format(_native.spelling_of(handle))
-    scales = like.new_empty(scales_shape(shape, format), dtype=scale_dtype or scale_dtypes(format)[0])
+    scales = like.new_empty(scales_shape(shape, format), dtype=scale_dtypes(format)[0])
     return like.new_empty(shape, dtype=code_dtype(format)), scales
 
 
@@ -86,9 +84,11 @@ linear: Callable[..., Tensor] = _operator(
     "linear", "Linear", "packed", lambda t: t.x.new_empty((*t.x.shape[:-1], t.rows))
 )
 pack: Callable[..., None] = _operator("pack", "pack", "packed")
-unpack: Callable[..., tuple[Tensor, Tensor]] = _operator(
-    "unpack", "unpack", "packed", lambda t: _empty_quantized(t.packed, [t.rows, t.cols], t.format, torch.float32)
-)
+unpack: Callable[..., None] = _operator("unpack", "unpack", "packed")
+quantize_weights: Callable[..., None] = _operator("quantize_weights", "quantize", "x")
+find_out_of_range: Callable[..., None] = _operator("find_out_of_range", "find_out_of_range", "q")
+pack_bits: Callable[..., None] = _operator("pack_bits", "pack_bits", "source")
+unpack_bits: Callable[..., None] = _operator("unpack_bits", "unpack_bits", "source")
 
 # Codes have no gradient. The products keep torch's default, which warns when a backward pass reaches them.
 _library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")

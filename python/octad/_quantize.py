@@ -7,7 +7,7 @@ from torch import Tensor
 
 from octad import _layout, _ops
 from octad._checks import as_scale, check_dtype, check_number, check_tensor, check_type, refuse
-from octad._format import Format, as_format, handle_of
+from octad._format import Format, as_format, code_dtype, handle_of, has_zeros, is_for_weights
 from octad._norm import check_norm
 from octad._qtensor import QTensor
 
@@ -31,10 +31,12 @@ class QuantizeOptions(TypedDict, total=False):
     scale_floor: float | Tensor | None
     truncate: bool
     skip_non_finite: bool
+    clip: bool
     out: QTensor | None
 
 
 _KEYWORDS = tuple(QuantizeOptions.__annotations__)
+_WEIGHT_KEYWORDS = ("clip", "scale_layout", "scale_dtype", "out")
 
 
 def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[QuantizeOptions]") -> QTensor:
@@ -51,6 +53,8 @@ def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[Quant
         offsets: In the scale layout `expert`, each expert's first row and, without `row_counts`, the last one's end.
         truncate: Rounds integer codes toward zero.
         skip_non_finite: Leaves NaNs and infinities out of the scales. A NaN gets the code 0; an infinity saturates.
+        clip: Searches each block for the narrower range with the least squared error. With it, and for formats other
+            than e4m3, e4m3fnuz and int8, only `scale_layout`, `scale_dtype` and `out` apply.
         out: Is written and returned instead of a new QTensor.
     """
     if isinstance(x, QTensor):
@@ -59,6 +63,8 @@ def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[Quant
     if options:
         return _quantize("quantize", x, format, (False, None, 0.0, None), options)
     format = as_format("quantize", "format", format)
+    if is_for_weights(format):
+        return _quantize_weights("quantize", x, format, options)
     codes, scales = _ops.quantize(x, handle_of(format))
     return QTensor(codes, scales, format)
 
@@ -93,6 +99,8 @@ def _quantize(
         if keyword not in _KEYWORDS:
             raise TypeError(f"{operation}() got an unexpected keyword argument {keyword!r}")
     format = as_format(operation, "format", format)
+    if options.get("clip", False) is not False or is_for_weights(format):
+        return _quantize_weights(operation, x, format, options)
     row_counts, out = options.get("row_counts"), options.get("out")
     if row_counts is not None:
         check_tensor(operation, "row_counts", row_counts, _layout.INDEX_DTYPES)
@@ -116,6 +124,44 @@ def _quantize(
     return QTensor(codes, scales, format, layout, offsets, expert_rows)
 
 
+def _quantize_weights(operation: str, x: Tensor, format: Format, options: QuantizeOptions) -> QTensor:
+    clip, out = options.get("clip", False), options.get("out")
+    check_type(operation, "clip", clip, bool, "True or False")
+    if operation != "quantize":
+        if clip:
+            refuse(operation, "clip", "False", True)
+        refuse(operation, "format", "a format of e4m3, e4m3fnuz or int8", format)
+    for keyword, value in options.items():
+        if keyword not in _WEIGHT_KEYWORDS and value is not None and value is not False:
+            refuse(operation, keyword, "none beside clip" if clip else f"none for {format}", "one")
+    if out is None:
+        out = _empty_weights(x, format, options.get("scale_layout"), options.get("scale_dtype"))
+    else:
+        _check_output(operation, out, format, options)
+    _ops.quantize_weights(x.detach(), clip, *out._weight_arguments())
+    _ops.note_writes(out.codes, out.scales, out.zeros, out.global_scale)
+    return out
+
+
+def _empty_weights(x: Tensor, format: Format, layout: str | None, dtype: torch.dtype | None) -> QTensor:
+    layout = "row" if layout is None else layout
+    if x.dim() == 0:
+        refuse("quantize", "x", "at least 1 dimension", "shape []")
+    _layout.check_layout("quantize", format, layout, x.dim())
+    if layout == "expert":
+        refuse("quantize", "scale_layout", "another beside clip", layout)
+    dtypes = _layout.stored_dtypes(format, layout)
+    dtype = dtypes[0] if dtype is None else dtype
+    check_dtype("quantize", "scale_dtype", dtype, dtypes)
+    blocks = _layout.scales_shape(x.shape, format, layout)
+    scales = _layout.empty_scales(blocks, _layout.column_multiple(layout, dtype), dtype, x.device)
+    zeros = x.new_empty(blocks, dtype=torch.uint8) if has_zeros(format) else None
+    matrices = [*x.shape[:-2], 1, 1] if x.dim() > 2 else [1]
+    global_scale = x.new_empty(matrices, dtype=torch.float32) if format == "nvfp4" else None
+    q = QTensor(x.new_empty(x.shape, dtype=code_dtype(format)), scales, format, layout)
+    return q._set_parts(zeros, None, global_scale, (0, 0))
+
+
 def _rule(operation: str, device: torch.device, options: QuantizeOptions) -> tuple[object, ...]:
     scale = as_scale(operation, "scale", options.get("scale"), device)
     scale_floor = as_scale(operation, "scale_floor", options.get("scale_floor"), device)
@@ -135,6 +181,8 @@ def _check_output(operation: str, out: QTensor, format: Format, options: Quantiz
     check_type(operation, "out", out, QTensor, "a QTensor")
     if out.format != format:
         refuse(operation, "out", f"format {format}", out.format)
+    if out.group_index is not None or out.origin != (0, 0):
+        refuse(operation, "out", "no group index or origin", "one")
     layout, dtype = options.get("scale_layout"), options.get("scale_dtype")
     if layout is not None and layout != out.scale_layout:
         refuse(operation, "scale_layout", f"{out.scale_layout}, as out has", repr(layout))

@@ -7,12 +7,18 @@ from octad import _native
 from octad._checks import one_of
 from octad._format import Format, as_format, handle_of
 
-PRESETS = {
+PRESETS: dict[str, tuple[str, str | None]] = {
     "fp8-block": ("e4m3:128x128", "e4m3:1x128"),
     "fp8": ("e4m3:row", "e4m3:row"),
     "fp8-tensor": ("e4m3:tensor", "e4m3:tensor"),
     "int8": ("int8:row", "int8:row"),
     "int8-block": ("int8:128x128", "int8:1x128"),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "fp8-weights": ("e4m3:row", None),
+    "int8-weights": ("int8:row", None),
+    "int4": ("uint4:1x128", None),
+    "mxfp4": ("mxfp4", None),
+    "nvfp4": ("nvfp4", None),
 }
 
 

@@ -19,7 +19,8 @@ bool divides(int32_t fine, int32_t coarse) {
 }
 
 // Zero points, a group index and a global scale are not converted, so they must go on meaning the same.
-void check_shared(const Argument& argument, const std::optional<TensorView>& from, const std::optional<TensorView>& to) {
+void check_shared(const Argument& argument, const std::optional<TensorView>& from,
+                  const std::optional<TensorView>& to) {
   if (from.has_value() != to.has_value() || (from && to && !is_same_memory(*from, *to))) {
     argument.refuse("that of q", "another");
   }

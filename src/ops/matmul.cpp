@@ -99,10 +99,16 @@ Joined joined(const Argument& argument, const QuantizedView& view) {
   const Format uncut = uncut_blocks(view.format, view.origin);
   const int most_rows = block_extent(uncut.block_rows);
   const int64_t rows = std::max<int64_t>(stack.codes.rows, 1);
-  const int64_t block_rows = stack.codes.batches <= 1 ? most_rows : most_rows >= rows ? rows : std::gcd(rows, most_rows);
+  const int64_t block_rows = stack.codes.batches <= 1 ? most_rows
+                             : most_rows >= rows      ? rows
+                                                      : std::gcd(rows, most_rows);
   const ScaleGrid& grid = stack.scales;
-  const Matrix scales{grid.data, grid.dtype,      ceil_div(stack.codes.rows, block_rows) * stack.codes.batches,
-                      uncut.col_blocks(codes.cols), grid.row_stride, grid.col_stride};
+  const Matrix scales{grid.data,
+                      grid.dtype,
+                      ceil_div(stack.codes.rows, block_rows) * stack.codes.batches,
+                      uncut.col_blocks(codes.cols),
+                      grid.row_stride,
+                      grid.col_stride};
   return {{codes, scales, static_cast<int>(block_rows), block_extent(uncut.block_cols)}, stack};
 }
 
@@ -183,7 +189,7 @@ class Call {
     matrix = from.matrix;
     const ScaleGrid& scales = from.stack.scales;
     if (scales.layout != ScaleLayout::kStrided || scales.dtype != DType::kFloat32 || from.stack.codes.batches > 1 ||
- from.stack.origin_row != 0 || from.stack.origin_col != 0) {
+        from.stack.origin_row != 0 || from.stack.origin_col != 0) {
       stored = from.stack;
     }
   }
@@ -258,11 +264,11 @@ class WeightOnlyCall {
     if (is_empty()) return 0;
     if (w_.cols == 0) return bias_alone().workspace_bytes(context);
     const WeightOnlyProduct product = product_of(WeightOnlyBuffer(w_));
-    return packing_bytes() +
-           dispatch(
-               w_.device, [&](int gpu) { return cuda::matmul_workspace_bytes(gpu, product, context); },
-               [&](cpu::Isa isa) { return cpu::matmul_workspace_bytes(isa, product, context); },
-               [] { return size_t{0}; });
+    return packing_bytes() + dispatch(
+                                 w_.device,
+                                 [&](int gpu) { return cuda::matmul_workspace_bytes(gpu, product, context); },
+                                 [&](cpu::Isa isa) { return cpu::matmul_workspace_bytes(isa, product, context); },
+                                 [] { return size_t{0}; });
   }
 
   void run(const Context& context, const WorkspaceSource& source) const {

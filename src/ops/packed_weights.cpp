@@ -99,7 +99,8 @@ void unpack_weights(const PackedWeights& w, const QuantizedView& out, const Cont
     check_dtype(kOut.group_index(), out.group_index->dtype, {DType::kInt32});
     check_contiguous_tail(kOut.group_index(), *out.group_index, 1);
   }
-  if (out.global_scale) check_shape(kOut.global_scale(), shape_of(*out.global_scale), std::array<int64_t, 2>{w.rows, 1});
+  if (out.global_scale)
+    check_shape(kOut.global_scale(), shape_of(*out.global_scale), std::array<int64_t, 2>{w.rows, 1});
   if (w.is_weight_only) return WeightOnlyBuffer(w).unpack(out, context);
   const QuantizedStack to = as_stack(out);
   const ScaledMatrix packed = as_matrix(w);

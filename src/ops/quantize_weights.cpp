@@ -31,7 +31,8 @@ void check_options(const QuantizedView& out, const QuantizeOptions& options) {
                                                                 {"row_counts", options.row_counts.has_value()}}};
   for (const auto& [option, is_given] : given) {
     if (!is_given) continue;
-    Argument{kX.operation, option}.refuse(options.clips ? "none beside clipping" : "none for " + out.format.str(), "one");
+    Argument{kX.operation, option}.refuse(options.clips ? "none beside clipping" : "none for " + out.format.str(),
+                                          "one");
   }
   if (out.scale_layout == ScaleLayout::kPerExpert) kOut.refuse("another scale layout beside clipping", "expert");
 }

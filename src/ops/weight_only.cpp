@@ -8,6 +8,7 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "formats/cpu_groups.h"
 #include "formats/gpu_fragments.h"
 #include "octad/bit_packing.h"
 #include "ops/quantized.h"
@@ -162,8 +163,13 @@ void check_group_table(const Argument& argument, const std::optional<TensorView>
 
 WeightOnlyBuffer::WeightOnlyBuffer(const PackedWeights& weights)
     : device_(weights.device),
-      grouped_{weights.data, weights.rows,        weights.cols,             coding_of(weights.format),
-               kWholeExtent, weights.scale_dtype, has_zeros(weights.format)},
+      grouped_{weights.data,
+               weights.rows,
+               weights.cols,
+               coding_of(weights.format),
+               kWholeExtent,
+               weights.scale_dtype,
+               has_zeros(weights.format)},
       order_{weights.cols} {
   if (weights.rows == 0 || weights.cols == 0) return;
   const GroupOrder& groups = weights.group_order;
@@ -199,7 +205,7 @@ void WeightOnlyBuffer::group_by_position(const Format& format, int origin) {
 
 int64_t WeightOnlyBuffer::table_offset() const {
   const bool on_gpu = device_.kind == DeviceKind::kCuda;
-  return round_up(on_gpu ? gpu_fragments::Layout(grouped_).bytes() : cpu::packed_bytes(grouped_),
+  return round_up(on_gpu ? gpu_fragments::Layout(grouped_).bytes() : cpu_groups::Layout(grouped_).bytes(),
                   PackedWeights::kAlignmentBytes);
 }
 
@@ -214,7 +220,8 @@ Repacking WeightOnlyBuffer::repacking(const QuantizedView& plain) const {
 void WeightOnlyBuffer::pack(const QuantizedView& w, const std::optional<TensorView>& group_table,
                             const Context& context) const {
   if (bytes() == 0) return;
-  if (order_.has_tables && group_table) copy_entries(group_table->data, order_.columns, table_entries_, device_, context);
+  if (order_.has_tables && group_table)
+    copy_entries(group_table->data, order_.columns, table_entries_, device_, context);
   if (device_.kind == DeviceKind::kCpu) return cpu::pack(repacking(w));
   cuda::pack(device_.index, repacking(w), context);
 }

@@ -62,7 +62,8 @@ add_executable(octad_tests
   ops/packed_weights_test.cpp
   ops/quantize_test.cpp
   ops/rotary_test.cpp
-  ops/stacks_test.cpp)
+  ops/stacks_test.cpp
+  ops/weight_only_test.cpp)
 target_link_libraries(octad_tests PRIVATE octad_kernel_tests)
 
 # Some tests start more threads than there are cores, where a waiting thread should sleep rather than spin.

@@ -30,7 +30,12 @@ class Backend:
 
     def layer_input(self, x: Tensor, format: str, **options: object) -> Tensor | QTensor:
         """What a layer with such activations multiplies its weights by. Its blocks tile all rows as one matrix."""
-        return reference.quantize(as_rows(x), format, **options) if self.has_arithmetic(format) else as_rows(x)
+        quantizes = self.has_arithmetic(format) and format != "mxfp8"
+        return reference.quantize(as_rows(x), format, **options) if quantizes else as_rows(x)
+
+    def weight_only_factor(self, dtype: torch.dtype) -> float:
+        """The bound's c. Only 16-bit activations let a kernel round its weights."""
+        return reference.FLOAT32_SUMS if dtype == torch.float32 else reference.ROUNDED_WEIGHTS
 
     def activations(self, way: str, x: Tensor, w: QTensor) -> Tensor | QTensor:
         """What `multiply(way, x, w)` multiplies the weights by."""

@@ -13,9 +13,11 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # The factor c of the error bound in docs/formats.md.
 FLOAT32_SUMS = 2.0**-14
 FP8_TENSOR_CORES = 2.0**-8
+ROUNDED_WEIGHTS = 2.0**-6
 
 # Of a bfloat16 result on random data. Rounding alone gives 1.66e-3.
 MAX_RELATIVE_L2 = 1.8e-3
+MAX_RELATIVE_L2_ROUNDED = 3e-3
 
 # The weights of each named scheme.
 SCHEMES = {
@@ -24,6 +26,14 @@ SCHEMES = {
     "fp8-tensor": "e4m3:tensor",
     "int8": "int8:row",
     "int8-block": "int8:128x128",
+}
+WEIGHT_SCHEMES = {
+    "mxfp8": "mxfp8",
+    "fp8-weights": "e4m3:row",
+    "int8-weights": "int8:row",
+    "int4": "uint4:1x128",
+    "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
 }
 
 # Each element's dtype, the range of its codes, and the byte that stands for a NaN.

@@ -60,7 +60,7 @@ def test_generate_stops_at_the_models_last_position(command, tiny_gpt2):
     ("arguments", "message"),
     [
         (["generate", "./[/nowhere]", "x"], "a folder with a config.json, got './[/nowhere]'"),
-        (["generate", "MODEL", "x", "--scheme", "[bold]int4"], "int8 or int8-block, got '[bold]int4'"),
+        (["generate", "MODEL", "x", "--scheme", "[bold]int4"], "mxfp4 or nvfp4, got '[bold]int4'"),
         (["generate", "MODEL", "x", "--device", "abacus"], "device: expected cpu, cuda or cuda:N, got 'abacus'"),
         (["generate", "MODEL", "x", "--device", "cuda:99"], "got cuda:99"),
         (["generate", "MODEL", "x", "--device", "meta"], "expected device cpu or cuda, got meta"),

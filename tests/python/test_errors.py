@@ -9,7 +9,7 @@ import octad
 import operands
 from octad import Format, QTensor, Scheme, matmul, quantize, rms_norm, rotary, rotary_table
 from octad.nn import Linear
-from reference import BLOCKS, GROUPS
+from reference import BLOCKS, GROUPS, SCHEMES, WEIGHT_SCHEMES
 
 FLOAT = "dtype float32, float16 or bfloat16"
 FORMATS = "a format of e4m3, e4m3fnuz or int8, with float or e8m0 scales"
@@ -45,8 +45,6 @@ REFUSALS = {
     f"quantize: x: expected {FLOAT}, got float8_e4m3fn": lambda t: quantize(t.w.codes, GROUPS),
     "quantize: x: expected a dense tensor, got torch.sparse_coo": lambda t: quantize(t.x.cpu().to_sparse(), GROUPS),
     "quantize: x: expected at least 1 dimension, got shape []": lambda t: quantize(t.x[0, 0], GROUPS),
-    f"quantize: format: expected {FORMATS}, got int4:row": lambda t: quantize(t.x, "int4:row"),
-    f"quantize: format: expected {FORMATS}, got nvfp4": lambda t: quantize(t.x, Format("nvfp4")),
     "quantize: format: expected a format such as 'e4m3:1x128', got NoneType": lambda t: quantize(t.x, None),
     f"dequantize: dtype: expected {FLOAT}, got int8": lambda t: t.w.dequantize(torch.int8),
     "from_codes: codes: expected dtype float8_e4m3fn, got float8_e4m3fnuz": lambda t: QTensor.from_codes(
@@ -58,13 +56,12 @@ REFUSALS = {
     "from_codes: scales: expected shape [8, 2], got [1, 2]": lambda t: QTensor.from_codes(
         t.w.codes, t.w.scales, GROUPS
     ),
-    f"from_codes: format: expected {FORMATS}, got mxfp4": lambda t: QTensor.from_codes(t.w.codes, t.w.scales, "mxfp4"),
+    "from_codes: codes: expected dtype uint8, got float8_e4m3fn": lambda t: QTensor.from_codes(
+        t.w.codes, t.w.scales, "mxfp4"
+    ),
     "to: device: expected a device, got torch.float16": lambda t: t.w.to(torch.float16),
     "narrow: dim: expected an integer from -2 to 1, got 2": lambda t: t.w.narrow(2, 0, 1),
     "narrow: length: expected an integer from 0 to 128, got 129": lambda t: t.w.narrow(1, 128, 129),
-    f"narrow: start: expected a multiple of 128, where a block of {BLOCKS} begins, got 192": lambda t: t.w.narrow(
-        1, 192, 64
-    ),
     "matmul: a: expected a tensor, got NoneType": lambda t: matmul(None, t.w, out=t.out),
     f"matmul: a: expected {FLOAT}, got int64": lambda t: matmul(t.x.long(), t.w, out=t.out),
     "matmul: a: expected at least 1 dimension, got shape []": lambda t: matmul(t.x[0, 0], t.w),
@@ -97,9 +94,9 @@ REFUSALS = {
     "load: weight: expected shape [8, 256], got [8, 128]": lambda t: t.layer.load(t.w.narrow(1, 0, 128)),
     f"load: weight: expected format {BLOCKS}, got {GROUPS}": lambda t: t.layer.load(quantize(t.x, GROUPS)),
     "from_float: linear: expected a torch.nn.Linear, got QTensor": lambda t: Linear.from_float(t.w, "fp8-block"),
-    "scheme: expected fp8-block, fp8, fp8-tensor, int8 or int8-block, got 'int4'": lambda t: Scheme("int4"),
-    f"from_float: weights: expected {FORMATS}, got int4:row": lambda t: Linear.from_float(
-        torch.nn.Linear(2, 2), Scheme("int4:row", None)
+    f"scheme: expected {', '.join([*SCHEMES, *WEIGHT_SCHEMES][:-1])} or nvfp4, got 'int5'": lambda t: Scheme("int5"),
+    "from_float: activations: expected none for weights of int4:row, got int8:row": lambda t: Linear.from_float(
+        torch.nn.Linear(2, 2), Scheme("int4:row", "int8:row")
     ),
     "explain: tokens: expected an integer from 0 to 2147479552, got -1": lambda t: octad.explain(t.layer, tokens=-1),
     "explain: tokens: expected an integer from 0 to 2147479552, got 2147483648": lambda t: octad.explain(
@@ -173,7 +170,9 @@ REFUSALS |= {
     "to: row_counts: expected none, without the scale layout expert, got a tensor": lambda t: t.w.to(
         row_counts=t.counts
     ),
-    f"to: format: expected {FORMATS}, got uint8:row": lambda t: t.w.to(format="uint8:row"),
+    f"to: format: expected an element that holds every value of {BLOCKS} exactly, got uint8:row": lambda t: t.w.to(
+        format="uint8:row"
+    ),
     f"convert: format: expected blocks that divide those of {BLOCKS}, got e4m3:row": lambda t: t.w.to(
         format="e4m3:row"
     ),
@@ -220,6 +219,44 @@ REFUSALS |= {
     f"Linear: input_scale: expected {POSITIVE}, got -1.0": lambda t: Linear(t.w, None, TENSOR, input_scale=-1.0),
     "Linear: amax_cap: expected a positive number of at least 1e-10, got nan": lambda t: Linear(
         t.w, None, TENSOR, amax_cap=torch.nan
+    ),
+}
+
+# Weight formats.
+REFUSALS |= {
+    "quantize: scale: expected none for int4:row, got one": lambda t: quantize(t.x, "int4:row", scale=1),
+    "quantize: amax_cap: expected none beside clip, got one": lambda t: quantize(t.x, GROUPS, clip=True, amax_cap=1),
+    "quantize: clip: expected True or False, got int": lambda t: quantize(t.x, GROUPS, clip=1),
+    "quantize: out: expected no group index or origin, got one": lambda t: quantize(
+        t.x[:, 1:], GROUPS, out=t.q.narrow(1, 1, 255)
+    ),
+    "silu_mul_quantize: format: expected a format of e4m3, e4m3fnuz or int8, got nvfp4": lambda t: (
+        octad.silu_mul_quantize(t.x, Format("nvfp4"))
+    ),
+    "from_codes: zeros: expected a tensor for uint4:1x128, got None": lambda t: QTensor.from_codes(
+        t.x.byte(), t.q.scales, "uint4:1x128"
+    ),
+    "from_codes: zeros: expected shape [4, 2], got [8]": lambda t: QTensor.from_codes(
+        t.x.byte(), t.q.scales, "uint4:1x128", t.bias.byte()
+    ),
+    f"from_codes: global_scale: expected none for {BLOCKS}, got one": lambda t: QTensor.from_codes(
+        t.w.codes, t.w.scales, BLOCKS, global_scale=2
+    ),
+    f"from_codes: group_index: expected none for {BLOCKS}, got one": lambda t: QTensor.from_codes(
+        t.w.codes, t.w.scales, BLOCKS, group_index=t.counts
+    ),
+    "from_codes: origin: expected an integer from 0 to 127, got 128": lambda t: QTensor.from_codes(
+        t.w.codes, t.w.scales, BLOCKS, origin=(0, 128)
+    ),
+    f"matmul: a: expected floats for a weight-only product of mxfp4, got {GROUPS}": lambda t: matmul(
+        t.q, quantize(t.x, "mxfp4")
+    ),
+    f"Linear: activations: expected {FORMATS}, got int4:row": lambda t: Linear(t.w, None, "int4:row"),
+    "to_checkpoint: layout: expected gptq, gptq_v2, awq or compressed-tensors, got 'marlin'": lambda t: (
+        t.w.to_checkpoint("marlin")
+    ),
+    "from_checkpoint: scales: expected a tensor, got NoneType": lambda t: QTensor.from_checkpoint(
+        {}, "int4:row", "awq"
     ),
 }
 

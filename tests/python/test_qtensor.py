@@ -6,6 +6,7 @@ import torch
 import octad
 import operands
 import reference
+import weight_operands
 from backends import WAYS, multiply
 from reference import BLOCKS, GROUPS, assert_same_bits
 
@@ -41,6 +42,9 @@ def test_to_keeps_the_bits(device):
         ("e4m3:tensor", 0, 1, 1),
         ("e4m3:tensor", -2, 37, 0),
         ("mxfp8", 2, 96, 50),
+        ("mxfp8", 2, 99, 50),
+        (BLOCKS, 1, 37, 100),
+        (BLOCKS, 2, 200, 0),
     ],
 )
 def test_narrow_is_a_view_of_the_same_values(format, dim, start, length):
@@ -48,6 +52,29 @@ def test_narrow_is_a_view_of_the_same_values(format, dim, start, length):
     part = q.narrow(dim, start, length)
     assert part.codes.untyped_storage().data_ptr() == q.codes.untyped_storage().data_ptr()
     assert_same_bits(part.dequantize(), reference.values(q).float().narrow(dim, start, length))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "uint4:16x48", "uint8:tensor"])
+def test_narrow_cuts_every_part_of_a_stack(device, format):
+    q = octad.quantize(operands.floats(3, 40, 100, device=device), format)
+    part = q.narrow(0, 1, 2).narrow(1, 21, 15).narrow(2, 50, 49)
+    assert_same_bits(part.dequantize(), q.dequantize()[1:, 21:36, 50:99])
+    assert part.dequantize().cpu().double().allclose(weight_operands.values(part), rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("element", ["e4m3", "int8"])
+def test_8_bit_shards_on_both_sides_of_a_product(backend, element):
+    a, w = (
+        operands.weights(200, 400, device=backend.device, format=f"{element}:128x128")
+        .narrow(0, row, 70)
+        .narrow(1, col, 200)
+        for row, col in ((96, 48), (101, 160))
+    )
+    exact = (weight_operands.values(each) for each in (a, w))
+    reference.assert_within_bound(octad.matmul(a, w).cpu(), *exact, c=reference.FP8_TENSOR_CORES)
+    state = octad.nn.Linear(w, None, f"{element}:row").state_dict()
+    assert_same_bits(state["weight_scale_inv"], w.scales)
+    assert_same_bits(w.to(format=f"{element}:8x64").dequantize(), w.dequantize())
 
 
 def test_narrow_keeps_a_shared_scale():
@@ -65,11 +92,14 @@ def test_a_pickle_keeps_the_layout_and_may_lack_one():
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_finer_blocks_let_a_shard_start_inside_a_block(backend, way):
+@pytest.mark.parametrize("finer", [False, True])
+def test_a_shard_may_start_inside_a_block(backend, way, finer):
     scales = torch.tensor([[1.0, 2.0, 4.0]], device=backend.device)
     x = torch.ones(1, 192, dtype=torch.bfloat16, device=backend.device)
-    tall = operands.from_numbers(torch.ones(384, 128, device=backend.device), scales.T).to(format="e4m3:64x128")
-    wide = operands.from_numbers(torch.ones(128, 384, device=backend.device), scales).to(format="e4m3:128x64")
+    tall = operands.from_numbers(torch.ones(384, 128, device=backend.device), scales.T)
+    wide = operands.from_numbers(torch.ones(128, 384, device=backend.device), scales)
+    if finer:
+        tall, wide = tall.to(format="e4m3:64x128"), wide.to(format="e4m3:128x64")
     assert multiply(way, x[:, :128], tall.narrow(0, 0, 192)).tolist() == [[128] * 128 + [256] * 64]
     assert multiply(way, x[:, :128], tall.narrow(0, 192, 192)).tolist() == [[256] * 64 + [512] * 128]
     assert multiply(way, x, wide.narrow(1, 0, 192)).tolist() == [[256] * 128]

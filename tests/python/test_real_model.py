@@ -10,7 +10,7 @@ import torch
 import octad
 import real_model
 from octad.cli import main
-from reference import SCHEMES
+from reference import SCHEMES, WEIGHT_SCHEMES
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ def test_perplexity_stays_close(original, scheme, most):
 @pytest.mark.parametrize(
     ("model", "scheme", "prompt", "layers"),
     [
-        *((real_model.NAME, scheme, "What is the capital of France?", 210) for scheme in SCHEMES),
+        *((real_model.NAME, scheme, "What is the capital of France?", 210) for scheme in SCHEMES | WEIGHT_SCHEMES),
         ("openai-community/gpt2", "fp8-block", "The capital of Italy is Rome. The capital of France is", 48),
     ],
 )

@@ -19,11 +19,13 @@ from octad._checks import (
     check_type,
     refuse,
 )
-from octad._format import Format, as_format, code_dtype, handle_of
+from octad._format import Format, as_format, handle_of
 from octad._qtensor import QTensor
 from octad._quantize import quantize
+from octad._ranges import check_ranges
 from octad._scheme import Scheme, runnable_scheme
 from octad.nn import _state
+from octad.nn._packing import Packing
 from octad.nn._weight_info import WeightInfo
 
 
@@ -74,6 +76,7 @@ class Linear(torch.nn.Module):
             bias = torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
         self.register_parameter("bias", bias)
         self._dtype = torch.bfloat16 if bias is None else bias.dtype
+        check_ranges("Linear", "weight", weight)
         self._adopt(weight)
 
     @classmethod
@@ -100,6 +103,7 @@ class Linear(torch.nn.Module):
             self.out_features,
             self.in_features,
             self._weights_handle,
+            self._packing_handle,
             self._parameters["bias"],
             self._activations_handle,
             self._input_scale,
@@ -109,8 +113,8 @@ class Linear(torch.nn.Module):
 
     def load(self, weight: QTensor) -> None:
         """Writes new codes and scales, from any device, into the same memory: a captured CUDA graph sees them."""
-        self._check_fits(weight)
-        self._pack(weight.to(self._packed.device), self._packed)
+        self._packing.check_fits(weight)
+        self._overwrite(weight)
 
     @property
     def weight(self) -> WeightInfo:
@@ -130,44 +134,35 @@ class Linear(torch.nn.Module):
             + ("" if self._amax_cap is None else f", amax_cap={self._amax_cap}")
         )
 
-    def _check_fits(self, weight: QTensor) -> None:
-        check_type("load", "weight", weight, QTensor, "a QTensor")
-        if weight.format != self._scheme.weights:
-            refuse("load", "weight", f"format {self._scheme.weights}", weight.format)
-        check_shape("load", "weight", weight.shape, [self.out_features, self.in_features])
-
     def _adopt(self, weight: QTensor) -> None:
         """Packs `weight` into a new buffer on its own device."""
+        self._packing = Packing.of(weight, self._scheme.activations)
+        self._packing_handle = self._packing.handle
         self._weights_handle = handle_of(self._scheme.weights)
         self._activations_handle = handle_of(self._scheme.activations)
-        device = weight.codes.device
-        size = _native.packed_bytes(device, self.out_features, self.in_features, self._weights_handle)
-        packed = torch.empty(size, dtype=torch.uint8, device=device)
-        self._pack(weight, packed)
-        self._packed = packed
+        self._packed = weight.codes.new_empty(self._packing.buffer_bytes(weight.codes.device), dtype=torch.uint8)
+        self._overwrite(weight)
 
-    def _pack(self, weight: QTensor, packed: Tensor) -> None:
-        _ops.pack(*weight._arguments(), packed, self.out_features, self.in_features, self._weights_handle)
+    def _overwrite(self, weight: QTensor) -> None:
+        self._packing.pack(weight.to(self._packed.device), self._packed)
+        self._has_one_global_scale = weight.global_scale is not None and weight.global_scale.numel() == 1
 
     def _unpack(self) -> QTensor:
-        codes, scales = _ops.unpack(self._packed, self.out_features, self.in_features, self._weights_handle)
-        return QTensor(codes, scales, self._scheme.weights)
+        return self._packing.unpack(self._packed, has_one_global_scale=self._has_one_global_scale)
 
-    def _unpack_bits(self) -> tuple[Tensor, Tensor]:
-        """Codes and scales as integers, which casts of a module leave alone and every torch can pickle."""
-        weight = self._unpack()
-        return weight.codes.view(torch.uint8), weight.scales.view(torch.int32)
-
-    def _adopt_bits(self, codes: Tensor, scales: Tensor) -> None:
-        format = self._scheme.weights
-        self._adopt(QTensor(codes.view(code_dtype(format)), scales.view(torch.float32), format))
+    def _move(self, device: torch.device) -> None:
+        # Zeros, since a layer that leaves the meta device has nothing to pack, and kernels trust a group table.
+        packed = torch.zeros(self._packing.buffer_bytes(device), dtype=torch.uint8, device=device)
+        if not self._packed.is_meta:
+            self._packing.pack(self._unpack().to(device), packed)
+        self._packed = packed
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         # `to`, `cuda`, `half` and the like all arrive as a function of tensors; an empty one shows what it asks for.
         target = fn(torch.empty(0, dtype=self._dtype, device=self._packed.device))
         check_dtype("Linear.to", "dtype", target.dtype)
         if target.device != self._packed.device:
-            self._adopt_bits(*map(fn, self._unpack_bits()))
+            self._move(target.device)
             if self._input_scale is not None:
                 self._input_scale = fn(self._input_scale.view(torch.int32)).view(torch.float32)
         self._dtype = target.dtype
@@ -175,16 +170,15 @@ class Linear(torch.nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": self._unpack_bits()}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_packed": _state.pickled(self._unpack())}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._adopt_bits(*state["_packed"])
+        self._adopt(_state.unpickled(self._scheme.weights, *state["_packed"]))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(
-            zip(_state.keys_of(prefix, self._scheme.weights), _state.stored(self._unpack()), strict=True)
-        )
+        for key, tensor in _state.stored(self._unpack(), self._packing).items():
+            destination[prefix + key] = tensor
         if self._input_scale is not None:
             destination[prefix + _state.INPUT_SCALE_KEY] = self._input_scale.detach()
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -199,18 +193,17 @@ class Linear(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        weight_keys = _state.keys_of(prefix, self._scheme.weights)
+        weight_keys = [prefix + key for key in _state.keys_of(self._packing)]
         scale_key = prefix + _state.INPUT_SCALE_KEY
-        keys = weight_keys if self._input_scale is None else (*weight_keys, scale_key)
+        keys = weight_keys if self._input_scale is None else [*weight_keys, scale_key]
         missing_keys.extend(key for key in keys if key not in state_dict)
         weight = input_scale = None
         try:
             # One without the other is an error even when `strict` is off: new codes under old scales are no weights.
             if any(key in state_dict for key in weight_keys):
-                weight = _state.restored(
-                    state_dict.get(weight_keys[0]), state_dict.get(weight_keys[1]), self._scheme.weights
-                )
-                self._check_fits(weight)
+                own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+                weight = _state.restored(own, self._packing)
+                self._packing.check_fits(weight)
             if scale_key in keys and scale_key in state_dict:
                 input_scale = _own_scale("load", state_dict[scale_key], self._packed.device)
         except ValueError as error:
@@ -223,7 +216,7 @@ class Linear(torch.nn.Module):
     def _load_checked(self, weight: QTensor | None, input_scale: Tensor | None, *, assigns: bool) -> None:
         """To assign is to move to the device of what is loaded, as from `meta`."""
         if weight is not None:
-            (self._adopt if assigns else self.load)(weight)
+            (self._adopt if assigns else self._overwrite)(weight)
         if input_scale is None or self._input_scale is None:
             return
         if assigns:
@@ -247,7 +240,13 @@ def explain(layer: Linear, tokens: int = 16) -> str:
     return _native.explain_linear(
         layer._packed.device,
         tokens,
-        (layer.out_features, layer.in_features, layer._weights_handle, layer._activations_handle),
+        (
+            layer.out_features,
+            layer.in_features,
+            layer._weights_handle,
+            layer._packing_handle,
+            layer._activations_handle,
+        ),
         layer._dtype,
         has_bias=layer.bias is not None,
         has_input_scale=layer._input_scale is not None,

@@ -74,10 +74,8 @@ class CheckedCall : public testing::Test {
   }
 
   void expect_format_is_checked(const std::string& argument, Format& format) {
-    for (const char* spelling : {"int4:row", "uint8:1x128", "mxfp4", "nvfp4"}) {
-      format = Format::parse(spelling);
-      EXPECT_TRUE(is_refused(argument, "e4m3, e4m3fnuz or int8, with float or e8m0 scales", spelling));
-    }
+    format.scale = ScaleType::kE4M3;
+    EXPECT_TRUE(is_refused(argument, "nvfp4, or a format with float or e8m0 scales", "x128:e4m3"));
     for (const int block_rows : {0, Format::kAll, Format::kMaxBlockExtent + 1}) {
       format.block_rows = block_rows;
       EXPECT_TRUE(is_refused(argument, "the block tensor, row or RxC", std::to_string(block_rows) + "x128"));

@@ -1,0 +1,86 @@
+"""How a layer's weights lie in its buffer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octad import _layout, _native, _ops
+from octad._bit_layouts import index_by_position
+from octad._checks import check_dtype, check_shape, check_type, refuse
+from octad._format import Format, code_dtype, handle_of, has_e8m0_scales, has_zeros, is_for_weights
+from octad._qtensor import QTensor
+from octad._ranges import check_ranges
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The same on every device, although the buffer's bytes are not."""
+
+    format: Format
+    shape: tuple[int, int]
+    origin: tuple[int, int]
+    scale_dtype: torch.dtype
+    scales_shape: tuple[int, ...]
+    has_group_index: bool
+    # All that the core needs beyond the shape and the format.
+    handle: int
+
+    @staticmethod
+    def of(weight: QTensor, activations: Format | None) -> "Packing":
+        format, (rows, cols), index = weight.format, weight.shape, weight.group_index
+        is_weight_only = _native.is_weight_only(handle_of(format), handle_of(activations))
+        if index is not None and not is_weight_only:
+            refuse("Linear", "activations", "none for weights with a group index", activations)
+        # The few scales of 8-bit rows and tall blocks are widened, so that any others can be loaded in their place.
+        has_few_scales = not is_for_weights(format) and (format.block[0] != 1 or format.block[1] < 0)
+        if has_e8m0_scales(format):
+            dtype = torch.uint8 if is_weight_only else torch.float32
+        else:
+            dtype = weight.scales.dtype if is_weight_only and not has_few_scales else torch.float32
+        blocks = _layout.scales_shape(_layout.reach(weight.shape, weight.origin), format)
+        if index is not None:
+            blocks[1] = weight.scales.shape[1]
+            index = index_by_position(cols, format, torch.device("cpu")) if index.is_meta else index
+        handle = _native.plan_packing(is_weight_only, dtype, weight._origin_handle(), index, blocks[1])
+        return Packing(format, (rows, cols), weight.origin, dtype, tuple(blocks), index is not None, handle)
+
+    def check_fits(self, weight: QTensor) -> None:
+        """Refuses weights that cannot take the place of those that were packed so."""
+        check_type("load", "weight", weight, QTensor, "a QTensor")
+        if weight.format != self.format:
+            refuse("load", "weight", f"format {self.format}", weight.format)
+        check_shape("load", "weight", weight.shape, self.shape)
+        if weight.origin != self.origin:
+            refuse("load", "weight.origin", str(self.origin), weight.origin)
+        if (weight.group_index is not None) != self.has_group_index:
+            expected, got = ("a tensor", "none") if self.has_group_index else ("none", "a tensor")
+            refuse("load", "weight.group_index", f"{expected}, as the layer was made with", got)
+        if self.has_group_index:
+            check_shape("load", "weight.scales", weight.scales.shape, self.scales_shape)
+        if self.scale_dtype.itemsize == 2:
+            check_dtype("load", "weight.scales", weight.scales.dtype, (self.scale_dtype,))
+        check_ranges("load", "weight", weight)
+
+    def buffer_bytes(self, device: torch.device) -> int:
+        return _native.packed_bytes(device, *self._arguments())
+
+    def pack(self, weight: QTensor, buffer: Tensor) -> None:
+        plain = weight.to(scale_layout="row") if weight.scale_layout == "expert" else weight
+        _ops.pack(*plain._weight_arguments(), buffer, *self._arguments())
+
+    def unpack(self, buffer: Tensor, *, has_one_global_scale: bool) -> QTensor:
+        # Filled, since weight-only layers without codes keep no scales either.
+        scales = buffer.new_ones(self.scales_shape, dtype=self.scale_dtype)
+        zeros = buffer.new_zeros(self.scales_shape) if has_zeros(self.format) else None
+        index = buffer.new_zeros(self.shape[1], dtype=torch.int32) if self.has_group_index else None
+        global_scale = buffer.new_ones(self.shape[0], 1, dtype=torch.float32) if self.format == "nvfp4" else None
+        weight = QTensor(buffer.new_empty(self.shape, dtype=code_dtype(self.format)), scales, self.format)
+        weight._set_parts(zeros, index, global_scale, self.origin)
+        _ops.unpack(buffer, *self._arguments(), *weight._weight_arguments())
+        if global_scale is not None and has_one_global_scale and self.shape[0] != 0:
+            weight._set_parts(zeros, index, global_scale[0].clone(), self.origin)
+        return weight
+
+    def _arguments(self) -> tuple[int, int, int, int]:
+        return *self.shape, handle_of(self.format), self.handle
