@@ -17,6 +17,7 @@
 #include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/sm80/general.h"
+#include "cuda/sm80/matmul.h"
 #include "cuda/sm90/cost.h"
 #include "cuda/sm90/matmul.h"
 #include "cuda/staging.h"
@@ -160,7 +161,8 @@ class Bench {
     pack(0, {plain, call.w, call.order}, {stream_});
     WeightOnlyProduct check_call = call;
     check_call.out = expected_;
-    sm90::run(check_call, choose_plan(problem_, properties(0)), {stream_});  // TODO: sm80
+    sm80::matmul(check_call, properties(0),
+                 {stream_, arena.take(sm80::workspace_bytes(check_call, properties(0), false))}, queue_);
     while (calls_.size() < calls_for(bytes)) {
       call.w.data = arena.take(bytes);
       check(cudaMemcpyAsync(call.w.data, first, bytes, cudaMemcpyDeviceToDevice, stream_), "copy");

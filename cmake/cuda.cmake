@@ -38,7 +38,8 @@ add_library(octad_any_gpu OBJECT
   src/cuda/quantize/weights.cu
   src/cuda/sm80/general.cu
   src/cuda/sm80/kernel.cu
-  src/cuda/sm80/pad_rows.cu)
+  src/cuda/sm80/pad_rows.cu
+  src/cuda/sm80/weight_only.cu)
 # As on the CPU: the quantizer's bits must not depend on whether a compiler fuses a product with a sum.
 set_source_files_properties(src/cuda/quantize/weights.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 
@@ -65,7 +66,6 @@ target_sources(octad PRIVATE
   src/cuda/sm90/matmul.cpp
   src/cuda/sm90/weight_only/matmul.cpp
   src/cuda/staging.cpp
-  src/cuda/sm80/weight_only.cpp
   src/cuda/tensor_map.cpp
   src/cuda/weight_only.cpp)
 target_link_libraries(octad PRIVATE CUDA::cudart_static)

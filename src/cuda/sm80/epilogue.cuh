@@ -8,12 +8,6 @@
 
 namespace octad::cuda::sm80 {
 
-/// Of the warps that split K, the one that finishes an octet of tokens.
-template <class G>
-__device__ __forceinline__ bool owns(int octet) {
-  return octet % G::kSplits == G::split();
-}
-
 /// Adds the other warps' sums to their owner's, in a fixed order, by way of the finished ring.
 template <class G, class Total>
 __device__ __forceinline__ void add_splits(typename G::template Quads<Total>& totals, char* ring) {
@@ -28,7 +22,7 @@ __device__ __forceinline__ void add_splits(typename G::template Quads<Total>& to
   __syncthreads();
 #pragma unroll
   for (int octet = 0; octet < G::kOctets; ++octet) {
-    if (owns<G>(octet)) continue;
+    if (G::owns(octet)) continue;
     const int other = G::split() - (G::split() > octet % G::kSplits ? 1 : 0);
 #pragma unroll
     for (int strip = 0; strip < G::kStrips; ++strip) {
@@ -38,7 +32,7 @@ __device__ __forceinline__ void add_splits(typename G::template Quads<Total>& to
   __syncthreads();
 #pragma unroll
   for (int octet = 0; octet < G::kOctets; ++octet) {
-    if (!owns<G>(octet)) continue;
+    if (!G::owns(octet)) continue;
 #pragma unroll
     for (int i = 0; i < (G::kSplits - 1) * G::kStrips; ++i) {
       const Quad quad = parcels[i / G::kStrips][octet][i % G::kStrips][thread];
@@ -63,8 +57,8 @@ __device__ __noinline__ void store_anywhere(const Matrix& out, int token, int co
 
 template <class G>
 class Epilogue {
-  // Each row's bias; and unless runs have applied them, each row's scale and each token's.
-  static constexpr int kValues = G::kHasRuns ? G::kRows : 2 * G::kRows + G::kTokens;
+  // Each row's bias; and if they come last, each row's scale and each token's.
+  static constexpr int kValues = G::kScalesLast ? 2 * G::kRows + G::kTokens : G::kRows;
   static constexpr int kValuesPerThread = ceil_div(kValues, G::kThreads);
 
   // The widest vector that divides a lane's 16-bit outputs.
@@ -85,7 +79,7 @@ class Epilogue {
       const int row = min(origin.row + index % G::kRows, static_cast<int>(p_.n()) - 1);
       if (index < G::kRows) {
         fetched[i] = p_.has_bias() ? load_element(p_.bias, 0, row) : 0.0f;
-      } else if constexpr (!G::kHasRuns) {
+      } else if constexpr (G::kScalesLast) {
         const int token = min(origin.token + index - 2 * G::kRows, static_cast<int>(p_.m()) - 1);
         fetched[i] = *(index < 2 * G::kRows ? p_.w.scale_at(row, 0) : p_.a.scale_at(token, 0));
       }
@@ -124,13 +118,13 @@ class Epilogue {
     for (int strip = 0; strip < G::kStrips; ++strip) {
       const auto* of_rows = reinterpret_cast<const float2*>(values_ + G::lane_row()) + strip;
       biases[strip] = of_rows[0];
-      scales[strip] = G::kHasRuns ? float2{unit, unit} : of_rows[G::kRows / 2];
+      scales[strip] = G::kScalesLast ? of_rows[G::kRows / 2] : float2{unit, unit};
     }
 #pragma unroll
     for (int i = 0; i < 2 * G::kOctets; ++i) {
-      if (!owns<G>(i / 2)) continue;
+      if (!G::owns(i / 2)) continue;
       const int token = G::lane_token() + i / 2 * 8 + i % 2;
-      const float scale = G::kHasRuns ? 1.0f : values_[2 * G::kRows + token];
+      const float scale = G::kScalesLast ? values_[2 * G::kRows + token] : 1.0f;
       Outputs<G::kLaneRows> outputs;
 #pragma unroll
       for (int strip = 0; strip < G::kStrips; ++strip) {

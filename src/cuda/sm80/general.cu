@@ -11,6 +11,7 @@
 #include "cuda/ptx/mma.cuh"
 #include "cuda/sm80/decoders.cuh"
 #include "cuda/sm80/general.h"
+#include "cuda/sm80/unit_pieces.cuh"
 
 namespace octad::cuda::sm80 {
 namespace {
@@ -78,10 +79,11 @@ template <class T>
 using TileSums = T[kOctets / 2][kOctets][4];
 
 // Adds what lies in the run of the 32 terms from `step` on, for the lane's first token and weight row and the others.
-template <DType kType>
-__device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Product& p, int token, int row, Run run,
+template <DType kType, bool kHasUnits>
+__device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Task& task, int token, int row, Run run,
                                               int64_t step) {
   constexpr bool kBFloat16 = kUsesBFloat16<kType>;
+  const Product& p = task.product;
   const bool w_aligned = has_aligned_rows(p.w.values, CodePiece::kAlignmentBytes);
   const bool a_aligned = has_aligned_rows(p.a.values, Piece<kType>::kAlignmentBytes);
   const int64_t col = step + threadIdx.x % 4 * kPieceElements;
@@ -89,7 +91,7 @@ __device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Produ
   Piece<kType> tokens[kOctets];
 #pragma unroll
   for (int i = 0; i < kOctets; ++i) {
-    codes[i] = load_codes(p.w, row + 8 * i, col, w_aligned);
+    codes[i] = kHasUnits ? CodePiece{} : load_codes(p.w, row + 8 * i, col, w_aligned);
     tokens[i] = Piece<kType>::load(p.a.values, token + 8 * i, col, a_aligned);
   }
   if (run.first > step || run.end < step + kTermsPerStep) {
@@ -101,7 +103,11 @@ __device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Produ
   }
   uint4 weights[kOctets];
 #pragma unroll
-  for (int i = 0; i < kOctets; ++i) weights[i] = decode<kBFloat16>(codes[i], p.w.values.dtype);
+  for (int i = 0; i < kOctets; ++i) {
+    // Units always decode to finite values, so outside the run it is enough that the tokens are cleared.
+    weights[i] =
+        kHasUnits ? piece_in_units(task.units, row + 8 * i, col) : decode<kBFloat16>(codes[i], p.w.values.dtype);
+  }
 #pragma unroll
   for (int part = 0; part < (kType == DType::kFloat32 ? 3 : 1); ++part) {
 #pragma unroll
@@ -133,8 +139,9 @@ struct ScaleColumn {
   }
 };
 
-template <DType kType, class Total>
-__global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_constant__ Product p) {
+template <DType kType, class Total, bool kHasUnits = false>
+__global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_constant__ Task task) {
+  const Product& p = task.product;
   const int warp = static_cast<int>(threadIdx.x / 32);
   const int lane = static_cast<int>(threadIdx.x % 32);
   const auto token_tiles = static_cast<uint32_t>(ceil_div(p.m(), kTile));
@@ -152,14 +159,15 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
       TileSums<float> sums{};
 #pragma unroll 1
       for (int64_t step = run.first & -kTermsPerStep; step < run.end; step += kTermsPerStep) {
-        multiply_step<kType>(sums, p, token, first_row + lane / 4, run, step);
+        multiply_step<kType, kHasUnits>(sums, task, token, first_row + lane / 4, run, step);
       }
       Total token_scales[kOctets];
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) token_scales[i] = a_scales[token + 8 * i];
 #pragma unroll
       for (int j = 0; j < kOctets * 2; ++j) {
-        const Total weight_scale = w_scales[out_col + j / 2 * 8 + j % 2];
+        const int row = out_col + j / 2 * 8 + j % 2;
+        const Total weight_scale = kHasUnits ? scale_in_units(task.units, row, run.first) : w_scales[row];
 #pragma unroll
         for (int i = 0; i < kOctets; ++i) {
           Total& total = totals[i / 2][j / 2][i % 2 * 2 + j % 2];
@@ -172,7 +180,7 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
   // Each warp finishes one of the tile's 8 quads, a token at a time.
   static_assert(kOctets / 2 * kOctets == kWarps);
   __shared__ Total warp_totals[kWarps][kWarps][2][32];
-  const float side_unit = unit_of<kUsesBFloat16<kType>>(p.w.values.dtype);
+  const float side_unit = kHasUnits ? 1.0f : unit_of<kUsesBFloat16<kType>>(p.w.values.dtype);
   const Total unit = kType == DType::kE4M3 ? side_unit * side_unit : side_unit;
   const int col = out_col + warp % kOctets * 8;
 #pragma unroll
@@ -191,6 +199,11 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
   }
 }
 
+void launch_task(void (*kernel)(Task), const Task& task, const Queue& queue) {
+  const int64_t tiles = ceil_div(task.product.m(), kTile) * ceil_div(task.product.n(), kTile);
+  launch(kernel, {.blocks = tiles, .threads = kWarps * 32}, task, queue);
+}
+
 }  // namespace
 
 void launch_general(const Product& product, const Queue& queue) {
@@ -200,8 +213,11 @@ void launch_general(const Product& product, const Queue& queue) {
                       : dtype == DType::kBFloat16 ? general_product<DType::kBFloat16, float>
                       : dtype == DType::kInt8     ? general_product<DType::kE4M3, double>
                                                   : general_product<DType::kE4M3, float>;
-  const int64_t tiles = ceil_div(product.m(), kTile) * ceil_div(product.n(), kTile);
-  launch(kernel, {.blocks = tiles, .threads = kWarps * 32}, product, queue);
+  launch_task(kernel, Task(product), queue);
+}
+
+void launch_general(const WeightOnlyProduct& product, const Queue& queue) {
+  launch_task(general_product<DType::kFloat32, float, true>, Task(product), queue);
 }
 
 }  // namespace octad::cuda::sm80

@@ -2,7 +2,8 @@
 //
 // Weights are the mma's 16-row operand and tokens its 8-row one. Which weight row stands in which row of an mma is
 // free, so the lanes of group g = lane / 4 take `kLaneRows` neighbours from `g * kLaneRows` on. A lane then holds
-// neighbouring outputs, and a warp writes whole lines straight from its registers.
+// neighbouring outputs, and a warp writes whole lines straight from its registers. Units fix their rows'
+// places, so their sums come into this order at the end (units.cuh).
 #pragma once
 
 #include <cstdint>
@@ -32,10 +33,10 @@ struct Panel {
   }
 };
 
-template <int kInstance>
+template <int kInstance, class OperandPair>
 struct Geometry {
   static constexpr Tile kTile = kTiles[kInstance];
-  using Pair = PairOf<kTile.operands>;
+  using Pair = OperandPair;
 
   static constexpr int kTokens = kTile.block.tokens;
   static constexpr int kRows = kTile.block.rows;
@@ -47,12 +48,16 @@ struct Geometry {
   static constexpr int kRowWarps = kTile.warps.rows;
   static constexpr int kSplits = kTile.warps.terms;
   static constexpr bool kHasRuns = kTile.has_runs();
+  static constexpr bool kHasUnits = kTile.has_units();
+  static constexpr bool kScalesLast = kTile.scales_last();
   static constexpr bool kFloatTokens = kTile.has_float_tokens();
+  /// A step takes 32 bytes of each token, or 64 where floats meet plain codes.
+  static constexpr bool kWideSteps = kFloatTokens && !kHasUnits;
 
   /// A warp's mma along the weights, along the tokens, and along a stage.
   static constexpr int kStrips = kTile.warp().rows / 16;
   static constexpr int kOctets = kTile.warp().tokens / 8;
-  static constexpr int kSteps = kTile.warp().terms / kStepTerms;
+  static constexpr int kSteps = kTile.warp().terms / (kHasUnits ? gpu_fragments::kStepCols : kStepTerms);
   static constexpr int kLaneRows = 2 * kStrips;
 
   static constexpr int kTokenTermBytes = kTile.token_term_bytes();
@@ -65,9 +70,9 @@ struct Geometry {
   static constexpr int kEpilogueOffset = kTile.epilogue_offset();
 
   using WeightPanel = Panel<kRows, kStageTerms, kLaneRows>;
-  // Codes are read 8 rows by 16 bytes at a time, and floats 4 rows by 32.
-  using TokenPanel = Panel < kTokens, kStageTerms *kTokenTermBytes,
-        kStageTerms *kTokenTermBytes<128 ? 2 : 1, kTokenTermBytes>;
+  // Tokens are read 8 rows by 16 bytes at a time, or in wide steps 4 rows by 32.
+  static constexpr int kTokenBytes = kStageTerms * kTokenTermBytes;
+  using TokenPanel = Panel<kTokens, kTokenBytes, kTokenBytes >= 128 ? 1 : 2, kWideSteps ? 2 : 1>;
 
   /// `[strip][octet]` holds rows `2 * strip` and the next of the lane's, each for two neighbouring tokens.
   template <class T>
@@ -76,17 +81,20 @@ struct Geometry {
   static_assert(kTile.shared_bytes() <= kMostSharedBytes);
   static_assert(kStrips * 16 * kRowWarps == kRows && kOctets * 8 * kTokenWarps == kTokens);
   static_assert(kSteps % 2 == 0, "steps alternate between two sets of registers");
-  static_assert(kFloatTokens || kOctets % 2 == 0, "codes are read 16 tokens at a time");
+  static_assert(kWideSteps || kOctets % 2 == 0, "narrow steps are read 16 tokens at a time");
 
   static __device__ __forceinline__ uint32_t lane() { return threadIdx.x % 32; }
   static __device__ __forceinline__ uint32_t warp() { return threadIdx.x / 32; }
-  /// The warp's part of K, and its first row and token in the tile.
+  /// The warp's part of K, and its first row and token in the tile and its first term in a stage.
   static __device__ __forceinline__ int split() { return kSplits == 1 ? 0 : warp() / (kRowWarps * kTokenWarps); }
   static __device__ __forceinline__ int warp_row() { return warp() % kRowWarps * (kStrips * 16); }
   static __device__ __forceinline__ int warp_token() { return warp() / kRowWarps % kTokenWarps * (kOctets * 8); }
+  static __device__ __forceinline__ int warp_term() { return split() * (kStageTerms / kSplits); }
   /// The first of the lane's sums.
   static __device__ __forceinline__ int lane_row() { return warp_row() + lane() / 4 * kLaneRows; }
   static __device__ __forceinline__ int lane_token() { return warp_token() + lane() % 4 * 2; }
+  /// Of the warps that split K, one finishes each octet of tokens.
+  static __device__ __forceinline__ bool owns(int octet) { return octet % kSplits == split(); }
 };
 
 template <int kSlots>

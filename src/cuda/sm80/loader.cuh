@@ -8,6 +8,7 @@
 #include "cuda/ptx/thread_copy.cuh"
 #include "cuda/sm80/geometry.cuh"
 #include "cuda/sm80/params.h"
+#include "cuda/sm80/units.cuh"
 #include "formats/gpu_tiles.h"
 
 namespace octad::cuda::sm80 {
@@ -30,7 +31,7 @@ class PanelLoader {
     const int padded_rows = round_up(static_cast<int>(values.rows), gpu_tiles::kRowMultiple);
     const int k_blocks = ceil_div(static_cast<int>(values.cols), kBlockSize);
     rows_left_ = min(static_cast<int>(values.rows) - first_row, Panel::kRows) - own_row();
-    bytes_left_ = static_cast<int>(values.cols) * term_bytes - static_cast<int>(own_byte());
+    chunks_left_ = static_cast<int>(ceil_div(values.cols * term_bytes, kChunkBytes) - own_byte() / kChunkBytes);
     const int exchange = is_packed ? gpu_tiles::swizzled_offset(own_row(), 0) % kBlockSize : 0;
     to_second_half_ = (exchange & 64) == 0 ? 64 : -64;
 #pragma unroll
@@ -61,8 +62,9 @@ class PanelLoader {
         source += uint64_t{stage * (Panel::kBytes / kBlockSize) + further / kBlockSize} * block_strides_[pass];
       }
       const uint32_t place = Panel::offset(own_row() + pass * kRowsAtOnce, own_byte()) + further * Panel::kRows;
-      ptx::copy_chunk_if(pass * kRowsAtOnce < rows_left_, panel + place, source,
-                         static_cast<int>(stage * Panel::kBytes + further) < bytes_left_);
+      ptx::copy_chunk_if(
+          pass * kRowsAtOnce < rows_left_, panel + place, source,
+          static_cast<int>(stage * (Panel::kBytes / kChunkBytes) + further / kChunkBytes) < chunks_left_);
     }
   }
 
@@ -80,7 +82,7 @@ class PanelLoader {
   // Of a block of 128 bytes, whose halves packing exchanges in some rows.
   int to_second_half_;
   int rows_left_;
-  int bytes_left_;
+  int chunks_left_;
 };
 
 /// Copies the scales of `kRows` rows for each step that may end a run. Beyond the matrix they are the last ones.
@@ -127,7 +129,7 @@ class Loader {
   __device__ __forceinline__ Loader(const KernelParams& p, Origin origin, uint32_t shared)
       : p_(p),
         shared_(shared),
-        weights_(p.product.w, origin.row, 1),
+        weights_(weight_loader(p, origin.row)),
         tokens_(p.product.a, origin.token, G::kTokenTermBytes) {
     if constexpr (G::kHasRuns) weight_scales_.aim(p.product.w, origin.row);
     if constexpr (kHasTokenScales) token_scales_.aim(p.product.a, origin.token);
@@ -161,9 +163,20 @@ class Loader {
  private:
   static constexpr bool kHasTokenScales = G::kHasRuns && !G::kFloatTokens;
 
+  using WeightLoader =
+      std::conditional_t<G::kHasUnits, UnitLoader<G>, PanelLoader<typename G::WeightPanel, G::kThreads, true>>;
+
+  static __device__ __forceinline__ WeightLoader weight_loader(const KernelParams& p, int first_row) {
+    if constexpr (G::kHasUnits) {
+      return {p.units, first_row};
+    } else {
+      return {p.product.w, first_row, 1};
+    }
+  }
+
   const KernelParams& p_;
   uint32_t shared_;
-  PanelLoader<typename G::WeightPanel, G::kThreads, true> weights_;
+  WeightLoader weights_;
   PanelLoader<typename G::TokenPanel, G::kThreads, false> tokens_;
   ScaleLoader<G, G::kHasRuns ? G::kRows : 1> weight_scales_;
   ScaleLoader<G, kHasTokenScales ? G::kTokens : 1> token_scales_;

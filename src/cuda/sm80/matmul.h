@@ -27,6 +27,7 @@ std::string explain(const Product& product, const DeviceProperties& device, bool
 size_t workspace_bytes(const WeightOnlyProduct& product, const DeviceProperties& device, bool batch_invariant);
 void matmul(const WeightOnlyProduct& product, const DeviceProperties& device, const Context& context,
             const Queue& queue);
+void run(const WeightOnlyProduct& product, int instance, void* workspace, const Queue& queue);
 std::string explain(const WeightOnlyProduct& product, const DeviceProperties& device, bool batch_invariant);
 
 }  // namespace octad::cuda::sm80

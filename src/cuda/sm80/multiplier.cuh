@@ -7,28 +7,44 @@
 
 namespace octad::cuda::sm80 {
 
-/// What a lane reads of one step. Of its 32 terms, lane l has those from `4 * (l % 4)` and 16 further, four each.
+/// Reads a warp's plain codes of one step.
+template <class G>
+struct CodeReader {
+  using Weights = typename G::WeightPanel;
+
+  __device__ __forceinline__ CodeReader(const Units&, int) {}
+
+  __device__ __forceinline__ void read(uint2 (&weights)[G::kLaneRows], const char* stage, int step) const {
+    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(stage));
+    const uint32_t lane = G::lane();
+    const uint32_t offset = Weights::offset(G::warp_row() + lane % 8 * G::kLaneRows + lane / 8 % 2,
+                                            G::warp_term() + lane / 16 * kChunkBytes);
+#pragma unroll
+    for (int strip = 0; strip < G::kStrips; ++strip) {
+      const uint4 v = ptx::load_matrices(address + Weights::moved(offset, 2 * strip, step * kStepTerms));
+      weights[2 * strip] = {v.x, v.z};
+      weights[2 * strip + 1] = {v.y, v.w};
+    }
+  }
+};
+
+template <class G>
+using WeightReader = std::conditional_t<G::kHasUnits, UnitReader<G>, CodeReader<G>>;
+
+/// What a lane reads of one step. Of 32 terms of plain codes, lane l has four from `4 * (l % 4)` and four 16 further.
 template <class G>
 struct Fragments {
-  using Weights = typename G::WeightPanel;
   using Tokens = typename G::TokenPanel;
 
   uint2 weights[G::kLaneRows];
   typename G::Pair::Tokens tokens[G::kOctets];
 
-  __device__ __forceinline__ void read(const char* stage, int step) {
+  __device__ __forceinline__ void read(WeightReader<G>& reader, const char* stage, int step) {
     const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(stage));
     const uint32_t lane = G::lane();
-    const uint32_t first_term = G::split() * G::kSteps * kStepTerms;
-    const uint32_t weight_offset =
-        Weights::offset(G::warp_row() + lane % 8 * G::kLaneRows + lane / 8 % 2, first_term + lane / 16 * kChunkBytes);
-#pragma unroll
-    for (int strip = 0; strip < G::kStrips; ++strip) {
-      const uint4 v = ptx::load_matrices(address + Weights::moved(weight_offset, 2 * strip, step * kStepTerms));
-      weights[2 * strip] = {v.x, v.z};
-      weights[2 * strip + 1] = {v.y, v.w};
-    }
-    if constexpr (G::kFloatTokens) {
+    const uint32_t first_term = G::warp_term();
+    reader.read(weights, stage, step);
+    if constexpr (G::kWideSteps) {
       const uint32_t offset = Tokens::offset(G::warp_token() + lane / 4, 2 * (first_term + lane % 4 * 4));
 #pragma unroll
       for (int octet = 0; octet < G::kOctets; ++octet) {
@@ -40,13 +56,13 @@ struct Fragments {
         tokens[octet] = {low.x, low.y, high.x, high.y};
       }
     } else {
-      const uint32_t offset =
-          Tokens::offset(G::warp_token() + lane / 16 * 8 + lane % 8, first_term + lane / 8 % 2 * kChunkBytes);
+      const uint32_t offset = Tokens::offset(G::warp_token() + lane / 16 * 8 + lane % 8,
+                                             first_term * G::kTokenTermBytes + lane / 8 % 2 * kChunkBytes);
 #pragma unroll
       for (int octet = 0; octet < G::kOctets; octet += 2) {
         // The keys of a narrow panel repeat only after 16 rows.
         const uint4 v =
-            ptx::load_matrices(address + G::kWeightBytes + Tokens::moved(offset, 8 * octet, step * kStepTerms));
+            ptx::load_matrices(address + G::kWeightBytes + Tokens::moved(offset, 8 * octet, step * 2 * kChunkBytes));
         tokens[octet] = {v.x, v.y};
         tokens[octet + 1] = {v.z, v.w};
       }
@@ -111,12 +127,12 @@ __device__ __forceinline__ void finish_run(typename G::template Quads<float>& to
 /// awaited, ahead of its last step, whose mma then hide the barrier and the reads.
 template <class G, bool kEvenRuns, class Total>
 __device__ __forceinline__ void multiply_tile(typename G::template Quads<Total>& totals, const KernelParams& p,
-                                              Loader<G>& loader, const char* shared) {
+                                              Loader<G>& loader, WeightReader<G>& reader, const char* shared) {
   using Pair = typename G::Pair;
   const Pair pair(p.product.w.values.dtype);
   typename G::template Quads<typename Pair::Sum> sums{};
   Fragments<G> fragments[2];
-  fragments[0].read(shared, 0);
+  fragments[0].read(reader, shared, 0);
   const int stages = ceil_div(static_cast<int>(p.product.k()), G::kStageTerms);
   int slot = 0;
   int scale_slot = 0;
@@ -130,7 +146,7 @@ __device__ __forceinline__ void multiply_tile(typename G::template Quads<Total>&
         __syncthreads();
         slot = next_slot<G::kStages>(slot);
       }
-      fragments[next % 2].read(shared + slot * G::kStageBytes, next);
+      fragments[next % 2].read(reader, shared + slot * G::kStageBytes, next);
       if (next < Loader<G>::kParts) loader.template load<kEvenRuns>(next);
       if constexpr (G::kHasRuns) {
         fragments[step % 2].multiply(pair, sums);

@@ -48,7 +48,25 @@ struct FloatPair {
   }
 };
 
-/// In the order of `Operands`.
+/// Weights that were decoded as they were read, by 16-bit tokens. A step has 16 terms, and a lane four of them.
+template <DType kTokenType>
+struct DecodedPair {
+  using Sum = float;
+  using Tokens = uint2;
+  static constexpr DType kType = kTokenType;
+
+  __device__ __forceinline__ explicit DecodedPair(DType) {}
+  static __device__ __forceinline__ float unit(DType) { return 1.0f; }
+
+  __device__ __forceinline__ uint2 weight_operand(uint2 floats) const { return floats; }
+  __device__ __forceinline__ uint2 token_operand(uint2 floats) const { return floats; }
+
+  static __device__ __forceinline__ void multiply(float (&sums)[4], uint2 upper, uint2 lower, uint2 tokens) {
+    ptx::mma<kType == DType::kBFloat16>(sums, upper, lower, tokens);
+  }
+};
+
+/// In the order of `Operands`, for those without units.
 template <Operands kOperands>
 using PairOf = std::tuple_element_t<
     static_cast<size_t>(kOperands),

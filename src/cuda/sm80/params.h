@@ -5,6 +5,7 @@
 
 #include "cuda/divisor.h"
 #include "cuda/runtime.h"
+#include "formats/gpu_fragments.h"
 #include "formats/operands.h"
 
 namespace octad::cuda::sm80 {
@@ -18,6 +19,25 @@ struct TileOrder {
   Divisor last_height;
 };
 
+/// The weights of a weight-only product.
+struct Units {
+  const uint8_t* data;
+  gpu_fragments::Layout layout;
+  Coding coding;
+  DType scale_dtype;
+};
+
+/// A product of either kind. With units, `product.w` has only the weights' extents and the width of their groups.
+struct Task {
+  explicit Task(const Product& plain) : product(plain) {}
+  explicit Task(const WeightOnlyProduct& p)
+      : product{{p.a, {}}, {{nullptr, DType::kUInt8, p.w.rows, p.w.cols}, {}, 1, p.w.group_cols}, p.bias, p.out},
+        units{static_cast<const uint8_t*>(p.w.data), gpu_fragments::Layout(p.w), p.w.coding, p.w.scale_dtype} {}
+
+  Product product;
+  Units units{};
+};
+
 struct KernelParams {
   TileOrder order;
   /// Sums move to their totals at each multiple of this.
@@ -27,12 +47,15 @@ struct KernelParams {
   /// Rows of `a`, and of unpacked weights, are contiguous, start at multiples of 16 bytes, and have zeros up to the
   /// next.
   Product product;
+  Units units;
 };
 
 using Kernel = void (*)(KernelParams);
 
 /// By its index in `kTiles`.
 Kernel tiled_kernel(int instance);
+/// The same for tiles with units.
+Kernel weight_only_kernel(int instance, DType tokens);
 
 /// Copies `from` into `to`, which is as wide or wider, and fills the rest of each row with zeros.
 void launch_pad_rows(const Matrix& from, const Matrix& to, const Queue& queue);

@@ -29,6 +29,15 @@ Operands operands_of(const Product& product) {
   }
 }
 
+Operands operands_of(const GroupedWeights& w) {
+  switch (w.coding) {
+    case Coding::kUInt4: return w.group_cols >= kBlockSize ? Operands::kByUInt4 : Operands::kByUInt4Finely;
+    case Coding::kUInt8: return Operands::kByUInt8;
+    case Coding::kE4M3: return Operands::kByE4M3;
+    default: return Operands::kByE2M1;
+  }
+}
+
 // Each octet of tokens has its own first addend among the warps that split K, so beyond two their order shows.
 bool sums_alike(const Tile& tile, const Tile& other) {
   return tile.warps.terms <= 2 && tile.warps.terms == other.warps.terms && tile.block.terms == other.block.terms;
@@ -36,15 +45,16 @@ bool sums_alike(const Tile& tile, const Tile& other) {
 
 bool is_legal(const Problem& problem, const Tile& tile) {
   if (tile.operands != problem.operands) return false;
-  // Without runs, integer sums are the same however they are split.
-  if (!tile.has_runs()) return true;
-  if (tile.splits_k() && tile.warp().terms % run_terms(problem, tile) != 0) return false;
+  // Unscaled, integer sums are the same however they are split.
+  if (tile.scales_last()) return true;
+  if (tile.has_runs() && tile.splits_k() && tile.warp().terms % run_terms(problem, tile) != 0) return false;
   const auto is_kin = [&](const Tile& other) { return other.operands == tile.operands; };
   return !problem.batch_invariant || sums_alike(tile, *std::find_if(kTiles.rbegin(), kTiles.rend(), is_kin));
 }
 
-// The constants of the estimate are a least-squares fit to times on an H100, of every tile on 15 layer shapes with 1 to
-// 4096 tokens. On other GPUs they only rank the tiles.
+// The constants of the estimate are a least-squares fit to times on an H100, of the tiles for plain codes on 15 layer
+// shapes with 1 to 4096 tokens. A fit of their own chooses no better among the tiles with units. On other GPUs they
+// only rank the tiles.
 constexpr double kLaunchUs = 1.4;
 constexpr double kShareOfMemoryRate = 0.86;
 // For each block that an SM runs after another: its start, and each round trip of its ring.
@@ -56,14 +66,14 @@ constexpr double kCopiedByteUs = 9.3e-6;
 
 // What an SM spends on one term of a tile. The H100 issues little else during an mma, so these add up.
 double term_us(const Tile& tile) {
-  constexpr double kProductUs = 1.1e-7;
-  constexpr double kProductInRunUs = 3.3e-7;
+  constexpr double kInt8RowsProductUs = 1.1e-7;
+  constexpr double kOtherProductUs = 3.3e-7;
   constexpr double kReadByteUs = 4.0e-6;
   constexpr double kDecodedCodeUs = 2.1e-5;
   const int weights_read = tile.block.rows * tile.warps.tokens;
   const int tokens_read = tile.block.tokens * tile.warps.rows;
   const int decoded = tile.has_integer_sums() ? 0 : weights_read + (tile.has_float_tokens() ? 0 : tokens_read);
-  return tile.block.tokens * tile.block.rows * (tile.has_runs() ? kProductInRunUs : kProductUs) +
+  return tile.block.tokens * tile.block.rows * (tile.scales_last() ? kInt8RowsProductUs : kOtherProductUs) +
          (weights_read + tokens_read * tile.token_term_bytes()) * kReadByteUs + decoded * kDecodedCodeUs;
 }
 
@@ -96,12 +106,24 @@ std::string_view obstacle(const Product& product) {
   return {};
 }
 
+std::string_view obstacle(const WeightOnlyProduct& product) {
+  return product.a.dtype == DType::kFloat32 ? "the activations are float32" : "";
+}
+
 Problem problem_of(const Product& product, bool batch_invariant) {
   return {.m = static_cast<int>(product.m()),
           .n = static_cast<int>(product.n()),
           .k = static_cast<int>(product.k()),
           .operands = operands_of(product),
           .scale_period = common_period(product),
+          .batch_invariant = batch_invariant};
+}
+
+Problem problem_of(const WeightOnlyProduct& product, bool batch_invariant) {
+  return {.m = static_cast<int>(product.out.rows),
+          .n = static_cast<int>(product.out.cols),
+          .k = static_cast<int>(product.w.cols),
+          .operands = operands_of(product.w),
           .batch_invariant = batch_invariant};
 }
 
@@ -131,10 +153,13 @@ double estimate_us(const Problem& problem, const Tile& tile, const DevicePropert
   const auto blocks = static_cast<double>(ceil_div(count_blocks(problem, tile), device.sm_count));
   const double rounds = std::ceil(blocks / at_once);
   const double k = problem.k;
-  const int bytes_per_term = tile.block.rows + std::min(problem.m, tile.block.tokens) * tile.token_term_bytes();
-  const double loop_us = soft_maximum({problem.n * k / (device.memory_bytes_per_us * kShareOfMemoryRate),
-                                       blocks * k * term_us(tile), blocks * k * bytes_per_term * kCopiedByteUs,
-                                       rounds * std::ceil(k / tile.block.terms) / (tile.stages - 1) * kLatencyUs});
+  const double bytes_per_weight = static_cast<double>(tile.weight_bytes()) / (tile.block.rows * tile.block.terms);
+  const double bytes_per_term =
+      tile.block.rows * bytes_per_weight + std::min(problem.m, tile.block.tokens) * tile.token_term_bytes();
+  const double loop_us =
+      soft_maximum({problem.n * k * bytes_per_weight / (device.memory_bytes_per_us * kShareOfMemoryRate),
+                    blocks * k * term_us(tile), blocks * k * bytes_per_term * kCopiedByteUs,
+                    rounds * std::ceil(k / tile.block.terms) / (tile.stages - 1) * kLatencyUs});
   return kLaunchUs + loop_us + blocks * tile.block.tokens * tile.block.rows * kOutputUs + rounds * kBlockUs;
 }
 

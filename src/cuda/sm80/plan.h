@@ -8,12 +8,14 @@
 #include "cuda/device_properties.h"
 #include "cuda/sm80/tiles.h"
 #include "formats/operands.h"
+#include "formats/weight_only.h"
 
 namespace octad::cuda::sm80 {
 
 /// Why the tiled kernel cannot take the product; empty if it can. It never depends on M or on the strides of `a`, so a
 /// row takes the same path in every batch.
 std::string_view obstacle(const Product& product);
+std::string_view obstacle(const WeightOnlyProduct& product);
 
 /// Whether the tiled kernel can copy the matrix where it lies, 16 bytes at a time.
 bool has_whole_chunks(const Matrix& matrix);
@@ -24,12 +26,13 @@ struct Problem {
   int n = 0;
   int k = 0;
   Operands operands = Operands::kInt8Rows;
-  /// Scales change only at multiples of this many terms; 0 if they never do.
+  /// The scales of plain codes change only at multiples of this many terms; 0 if they never do.
   int scale_period = 0;
   bool batch_invariant = false;
 };
 
 Problem problem_of(const Product& product, bool batch_invariant);
+Problem problem_of(const WeightOnlyProduct& product, bool batch_invariant);
 
 /// Sums move to float32 totals, under their scales, at each multiple of this many terms.
 int run_terms(const Problem& problem, const Tile& tile);

@@ -2,10 +2,11 @@
 // kernel both read this; it needs no CUDA.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
-#include "formats/portable.h"
+#include "formats/gpu_fragments.h"
 
 namespace octad::cuda::sm80 {
 
@@ -19,9 +20,16 @@ enum class Operands : uint8_t {
   kBFloat16ByFloat8,
   kFloat16ByInt8,
   kBFloat16ByInt8,
+  /// 16-bit floats by the units of gpu_fragments.h. These tiles are compiled once for each type of tokens.
+  kByUInt4,
+  /// With several groups in a unit.
+  kByUInt4Finely,
+  kByUInt8,
+  kByE4M3,
+  kByE2M1,
 };
 
-/// The main loop multiplies this many terms at a time, so scales can change no more often.
+/// The main loop multiplies this many terms of plain codes at a time, so their scales can change no more often.
 constexpr int kStepTerms = 32;
 /// Operands are copied this many bytes at a time.
 constexpr int kChunkBytes = 16;
@@ -53,14 +61,40 @@ struct Tile {
   [[nodiscard]] OCTAD_INLINE constexpr bool splits_k() const { return warps.terms > 1; }
   [[nodiscard]] OCTAD_INLINE constexpr bool has_integer_sums() const { return operands < Operands::kFloat8; }
   [[nodiscard]] OCTAD_INLINE constexpr bool has_float_tokens() const { return operands > Operands::kFloat8; }
-  /// Whether sums move to float32 totals under their scales, run by run. Otherwise the epilogue scales them.
-  [[nodiscard]] OCTAD_INLINE constexpr bool has_runs() const { return operands != Operands::kInt8Rows; }
+
+  // Scales are applied in one of three places: to weights as their units are decoded, to the finished sums, or as sums
+  // move to float32 totals, run by run.
+
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_units() const { return operands >= Operands::kByUInt4; }
+  [[nodiscard]] OCTAD_INLINE constexpr bool scales_last() const { return operands == Operands::kInt8Rows; }
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_runs() const { return !has_units() && !scales_last(); }
+
+  [[nodiscard]] OCTAD_INLINE constexpr Coding coding() const {
+    return operands == Operands::kByE2M1    ? Coding::kE2M1
+           : operands == Operands::kByE4M3  ? Coding::kE4M3
+           : operands == Operands::kByUInt8 ? Coding::kUInt8
+                                            : Coding::kUInt4;
+  }
+  /// The most that a unit may have.
+  [[nodiscard]] OCTAD_INLINE constexpr int groups() const {
+    return operands == Operands::kByUInt4 ? 1 : operands == Operands::kByE2M1 ? 8 : 4;
+  }
+  /// With room for float32 scales, and for the zero points of integers.
+  [[nodiscard]] OCTAD_INLINE constexpr int unit_bytes() const {
+    return gpu_fragments::code_bytes_per_unit(coding()) +
+           groups() * gpu_fragments::kUnitRows * (middle_of(coding()) != 0 ? 5 : 4);
+  }
+  [[nodiscard]] OCTAD_INLINE constexpr int units_per_stage() const {
+    return block.rows / gpu_fragments::kUnitRows * (block.terms / kBlockSize);
+  }
 
   // Shared memory holds a ring of weights and tokens, a ring of scales for each step, and what the epilogue needs of
   // each row and token. The sums of warps that split K meet in the finished ring.
 
   [[nodiscard]] OCTAD_INLINE constexpr int token_term_bytes() const { return has_float_tokens() ? 2 : 1; }
-  [[nodiscard]] OCTAD_INLINE constexpr int weight_bytes() const { return block.rows * block.terms; }
+  [[nodiscard]] OCTAD_INLINE constexpr int weight_bytes() const {
+    return has_units() ? round_up(units_per_stage() * unit_bytes(), 128) : block.rows * block.terms;
+  }
   [[nodiscard]] OCTAD_INLINE constexpr int stage_bytes() const {
     return weight_bytes() + block.tokens * block.terms * token_term_bytes();
   }
@@ -77,7 +111,7 @@ struct Tile {
     return scales_offset() + scale_stages() * scale_stage_bytes();
   }
   [[nodiscard]] OCTAD_INLINE constexpr int shared_bytes() const {
-    return epilogue_offset() + (has_runs() ? block.rows : 2 * block.rows + block.tokens) * 4;
+    return epilogue_offset() + (scales_last() ? 2 * block.rows + block.tokens : block.rows) * 4;
   }
 };
 
@@ -115,7 +149,27 @@ constexpr std::array kTiles = std::to_array<Tile>({
     {Operands::kBFloat16ByInt8, {16, 16, 256}, {1, 1, 4}, 4, 4},
     {Operands::kBFloat16ByInt8, {64, 32, 128}, {1, 2, 2}, 4, 2},
     {Operands::kBFloat16ByInt8, {64, 64, 128}, {1, 2, 2}, 3, 2},
+
+    {Operands::kByUInt4, {16, 32, 512}, {1, 2, 4}, 3, 3},
+    {Operands::kByUInt4, {16, 32, 128}, {1, 2, 1}, 8, 4},
+    {Operands::kByUInt4, {32, 64, 256}, {1, 2, 4}, 3, 2},
+    {Operands::kByUInt4, {64, 128, 128}, {1, 4, 1}, 3, 3},
+    {Operands::kByUInt4, {128, 128, 128}, {1, 4, 1}, 2, 2},
+
+    {Operands::kByUInt4Finely, {16, 32, 512}, {1, 2, 4}, 3, 2},
+    {Operands::kByUInt4Finely, {64, 64, 128}, {1, 4, 1}, 3, 3},
+
+    {Operands::kByUInt8, {16, 16, 512}, {1, 1, 4}, 3, 2},
+    {Operands::kByUInt8, {64, 64, 128}, {1, 4, 1}, 3, 2},
+
+    {Operands::kByE4M3, {16, 16, 512}, {1, 1, 4}, 3, 2},
+    {Operands::kByE4M3, {64, 64, 128}, {1, 4, 1}, 3, 2},
+
+    {Operands::kByE2M1, {16, 32, 512}, {1, 2, 4}, 3, 2},
+    {Operands::kByE2M1, {64, 64, 128}, {1, 4, 1}, 3, 3},
 });
 // clang-format on
+
+constexpr int kFirstWithUnits = static_cast<int>(std::ranges::find_if(kTiles, &Tile::has_units) - kTiles.begin());
 
 }  // namespace octad::cuda::sm80

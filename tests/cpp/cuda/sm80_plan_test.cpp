@@ -15,7 +15,7 @@ constexpr DeviceProperties kRtx3090{86, 82, 102400, 936096};
 constexpr DeviceProperties kH100{90, 132, 233472, 3352320};
 constexpr DeviceProperties kDevices[] = {kA100, kRtx3090, kH100};
 
-constexpr int kOperandPairs = static_cast<int>(Operands::kBFloat16ByInt8) + 1;
+constexpr int kOperandPairs = static_cast<int>(Operands::kByE2M1) + 1;
 
 Product product_of(DType a, int a_block_cols, DType w, int w_block_cols, int k = 4096) {
   return {{{nullptr, a, 8, k, k}, {}, 1, a_block_cols},
@@ -72,6 +72,26 @@ TEST(Sm80Plan, IntegerRunsEndOnlyWhereAScaleChangesOrASumCouldOverflow) {
   EXPECT_EQ(run_of(integers(kWholeExtent, kWholeExtent, kMostIntegerTerms + 16)), kMostIntegerTerms);
 }
 
+TEST(Sm80Plan, WeightOnlyTilesHaveRoomForEveryUnit) {
+  for (const Coding coding : {Coding::kUInt4, Coding::kUInt8, Coding::kE4M3, Coding::kE2M1}) {
+    for (const int group_cols : {coding == Coding::kE2M1 ? 16 : 32, 64, 128, kWholeExtent}) {
+      WeightOnlyProduct product{{nullptr, DType::kFloat16, 8, 1001, 1008},
+                                {nullptr, 64, 1001, coding, group_cols, DType::kFloat32, middle_of(coding) != 0},
+                                {},
+                                {},
+                                {nullptr, DType::kFloat32, 8, 64, 64}};
+      EXPECT_EQ(obstacle(product), "");
+      const gpu_fragments::Layout layout(product.w);
+      const Tile& tile = kTiles.at(choose_instance(problem_of(product, false), kA100));
+      EXPECT_EQ(tile.coding(), coding);
+      EXPECT_GE(tile.groups(), layout.groups);
+      EXPECT_GE(tile.unit_bytes(), layout.unit_bytes);
+      product.a.dtype = DType::kFloat32;
+      EXPECT_NE(obstacle(product), "");
+    }
+  }
+}
+
 TEST(Sm80Plan, EveryProblemHasTilesThatFitEveryDevice) {
   test::Random random;
   for (int i = 0; i < 2000; ++i) {
@@ -93,7 +113,7 @@ TEST(Sm80Plan, BatchInvariantTilesSumInOneOrderForAnyNumberOfTokens) {
     Problem problem = random_problem(random);
     problem.batch_invariant = true;
     const Tile& tile = kTiles.at(choose_instance(problem, kH100));
-    if (!tile.has_runs()) continue;
+    if (tile.scales_last()) continue;
     problem.m = 1;
     const Tile& alone = kTiles.at(choose_instance(problem, kH100));
     ASSERT_EQ(tile.warps.terms, alone.warps.terms);

@@ -10,7 +10,7 @@
 #include "cuda/sm80/matmul.h"
 #include "cuda/sm80/plan.h"
 #include "reference/reference.h"
-#include "support/gpu_product.h"
+#include "support/gpu_weight_only.h"
 #include "support/random.h"
 
 namespace octad::test {
@@ -33,12 +33,14 @@ class Sm80 : public testing::Test {
     if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
   }
 
-  static std::vector<int> instances_for(const Product& product, bool batch_invariant) {
+  template <class AnyProduct>
+  static std::vector<int> instances_for(const AnyProduct& product, bool batch_invariant) {
     if (!sm80::obstacle(product).empty()) return {};
     return sm80::legal_instances(sm80::problem_of(product, batch_invariant));
   }
 
-  static void run(const Product& product, int instance) {
+  template <class AnyProduct>
+  static void run(const AnyProduct& product, int instance) {
     const size_t bytes = sm80::workspace_bytes(product, cuda::properties(0), false);
     const auto workspace = allocate(bytes);
     poison(workspace.get(), bytes);
@@ -60,6 +62,32 @@ class Sm80 : public testing::Test {
     sm80::launch_general(product, {});
     out.download();
     check();
+  }
+
+  static void keep_row(Matrix& matrix, int64_t row) {
+    matrix.data = matrix.at<char>(row * matrix.element_bytes(), 0);
+    matrix.rows = 1;
+  }
+
+  template <class AnyProduct>
+  static std::vector<uint32_t> solve(const AnyProduct& product, const Mirror& out, bool batch_invariant) {
+    const auto workspace = allocate(sm80::workspace_bytes(product, cuda::properties(0), batch_invariant));
+    sm80::matmul(product, cuda::properties(0), {.workspace = workspace.get(), .batch_invariant = batch_invariant}, {});
+    out.download();
+    return out.host.bits();
+  }
+
+  // `last` writes the product's last row again, from another place in its tile.
+  template <class AnyProduct>
+  static void expect_invariance(const AnyProduct& product, const AnyProduct& last, const Mirror& out) {
+    const std::vector<uint32_t> whole = solve(product, out, true);
+    for (const int instance : instances_for(product, true)) {
+      out.poison();
+      run(product, instance);
+      out.download();
+      ASSERT_TRUE(out.host.bits() == whole) << sm80::describe(sm80::kTiles.at(instance));
+    }
+    EXPECT_TRUE(solve(last, out, true) == whole);
   }
 
   // For operands whose sums are exact, under scales of 1 that change every `block_cols`.
@@ -103,30 +131,11 @@ TEST_P(Sm80Random, EveryKernelIsRight) {
 
 TEST_P(Sm80Random, ARowHasTheSameBitsAloneAndInEveryBatchInvariantTile) {
   const GpuProduct gpu(unquantized(), kSumError);
-  const auto solve = [&](const Product& product) {
-    const auto workspace = allocate(sm80::workspace_bytes(product, cuda::properties(0), true));
-    sm80::matmul(product, cuda::properties(0), {.workspace = workspace.get(), .batch_invariant = true}, {});
-    gpu.out().download();
-    return gpu.out().host.bits();
-  };
-  const std::vector<uint32_t> whole = solve(gpu.product());
-  for (const int instance : instances_for(gpu.product(), true)) {
-    gpu.out().poison();
-    run(gpu.product(), instance);
-    gpu.out().download();
-    ASSERT_TRUE(gpu.out().host.bits() == whole) << sm80::describe(sm80::kTiles.at(instance));
-  }
-
-  // The last row is written again, from another place in its tile.
   Product last = gpu.product();
-  const auto keep_row = [](Matrix& matrix, int64_t row) {
-    matrix.data = matrix.at<char>(row * matrix.element_bytes(), 0);
-    matrix.rows = 1;
-  };
   if (last.a.is_quantized()) keep_row(last.a.scales, (last.m() - 1) / last.a.block_rows);
   keep_row(last.a.values, last.m() - 1);
   keep_row(last.out, last.m() - 1);
-  EXPECT_TRUE(solve(last) == whole);
+  expect_invariance(gpu.product(), last, gpu.out());
 }
 
 constexpr Blocks k1x32{1, 32};
@@ -173,11 +182,81 @@ const ProductCase kGeneralCases[] = {
     {3, 35, 0, kInt8, false, kFP32, {kInt8, kPerRow, kPerRow}, true},
     {3, 35, 0, kBF16, false, kBF16, {kE4M3, kGroups, kSquares}}};
 
-std::string case_name(const testing::TestParamInfo<ProductCase>& info) { return name(info.param); }
+const auto kCaseName = [](const auto& info) { return name(info.param); };
 
-INSTANTIATE_TEST_SUITE_P(Quick, Sm80Random, testing::ValuesIn(kQuickCases), case_name);
-INSTANTIATE_TEST_SUITE_P(Tiled, Sm80Random, testing::ValuesIn(kTiledCases), case_name);
-INSTANTIATE_TEST_SUITE_P(General, Sm80Random, testing::ValuesIn(kGeneralCases), case_name);
+INSTANTIATE_TEST_SUITE_P(Quick, Sm80Random, testing::ValuesIn(kQuickCases), kCaseName);
+INSTANTIATE_TEST_SUITE_P(Tiled, Sm80Random, testing::ValuesIn(kTiledCases), kCaseName);
+INSTANTIATE_TEST_SUITE_P(General, Sm80Random, testing::ValuesIn(kGeneralCases), kCaseName);
+
+class Sm80WeightOnly : public Sm80, public testing::WithParamInterface<WeightOnlyCase> {};
+
+TEST_P(Sm80WeightOnly, EveryKernelIsRight) {
+  const GpuWeightOnly gpu(GetParam());
+  solve(gpu.product(), gpu.out(), false);
+  ASSERT_TRUE(gpu.is_solved());
+  for (const int instance : instances_for(gpu.product(), false)) {
+    gpu.out().poison();
+    run(gpu.product(), instance);
+    ASSERT_TRUE(gpu.is_solved()) << sm80::describe(sm80::kTiles.at(instance));
+  }
+}
+
+TEST_P(Sm80WeightOnly, ARowHasTheSameBitsAloneAndInEveryBatchInvariantTile) {
+  const GpuWeightOnly gpu(GetParam());
+  WeightOnlyProduct last = gpu.product();
+  keep_row(last.a, last.a.rows - 1);
+  keep_row(last.out, last.out.rows - 1);
+  expect_invariance(gpu.product(), last, gpu.out());
+}
+
+using Coding::kE2M1;
+using Coding::kUInt4;
+using Coding::kUInt8;
+constexpr DType kE8M0 = DType::kUInt8;
+
+const WeightOnlyCase kQuickLayers[] = {{9, 24, 2064, kBF16, kBF16, kUInt4, 128, kFP32, true},
+                                       {3, 40, 1100, kFP16, kFP16, kE2M1, 16, kE4M3, false, true}};
+
+// Every decoder with both types, and every type of scales; ragged in M, N and K.
+const WeightOnlyCase kTiledLayers[] = {{131, 264, 1168, kBF16, kBF16, kUInt4, 128, kFP32, true, true},
+                                       {15, 131, 2307, kFP16, kFP32, kUInt4, 128, kFP16, false, true},
+                                       {33, 200, 1096, kBF16, kFP32, kUInt4, kWholeExtent, kFP32, true, true},
+                                       {2100, 136, 40, kFP16, kFP16, kUInt4, 128, kE8M0, true},
+                                       {1, 1, 1, kBF16, kFP16, kUInt4, 128, kBF16},
+                                       {70, 200, 1040, kFP16, kFP16, kUInt4, 32, kFP32, true},
+                                       {130, 136, 1581, kBF16, kBF16, kUInt4, 64, kBF16, true},
+                                       {3, 136, 1040, kBF16, kFP32, kUInt8, kWholeExtent, kFP32, true},
+                                       {40, 264, 1552, kFP16, kFP32, kUInt8, 32, kE8M0, true, true},
+                                       {130, 136, 400, kBF16, kBF16, kUInt8, 32, kFP32, true},
+                                       {16, 136, 1040, kBF16, kFP32, Coding::kE4M3, 32, kE8M0},
+                                       {20, 264, 528, kFP16, kFP32, Coding::kE4M3, kWholeExtent, kFP32, false, true},
+                                       {130, 136, 400, kBF16, kBF16, Coding::kE4M3, 128, kFP32},
+                                       {5, 136, 1040, kBF16, kFP32, kE2M1, 32, kE8M0},
+                                       {70, 136, 1600, kBF16, kBF16, kE2M1, 16, kFP32},
+                                       {130, 264, 400, kFP16, kFP32, kE2M1, 16, kE4M3, false, true}};
+
+const WeightOnlyCase kGeneralLayers[] = {{35, 137, 1301, kFP32, kFP32, kUInt4, 128, kFP32, true, true},
+                                         {2, 33, 200, kFP32, kBF16, kUInt4, 32, kFP16},
+                                         {5, 40, 1100, kFP32, kFP32, kUInt8, 64, kBF16, true},
+                                         {3, 70, 333, kFP32, kFP32, kUInt8, kWholeExtent, kFP32, true},
+                                         {4, 36, 520, kFP32, kFP32, Coding::kE4M3, 32, kE8M0},
+                                         {7, 20, 410, kFP32, kFP32, kE2M1, 16, kE4M3, false, true}};
+
+INSTANTIATE_TEST_SUITE_P(Quick, Sm80WeightOnly, testing::ValuesIn(kQuickLayers), kCaseName);
+INSTANTIATE_TEST_SUITE_P(Tiled, Sm80WeightOnly, testing::ValuesIn(kTiledLayers), kCaseName);
+INSTANTIATE_TEST_SUITE_P(General, Sm80WeightOnly, testing::ValuesIn(kGeneralLayers), kCaseName);
+
+TEST_F(Sm80, APackedRowThatIsMarkedAsNanSpoilsOnlyItsOwnOutputs) {
+  constexpr int kRows = 40;
+  constexpr int kMarked = 27;
+  for (const DType input : {kBF16, kFP32}) {
+    const GpuWeightOnly gpu({1, kRows, 256, input, kFP32, Coding::kE4M3, 128, kFP32});
+    const GroupedWeights& w = gpu.product().w;
+    cudaMemset(static_cast<char*>(w.data) + gpu_fragments::Layout(w).row_zeros() + kMarked, 1, 1);
+    solve(gpu.product(), gpu.out(), false);
+    for (int row = 0; row < kRows; ++row) EXPECT_EQ(std::isnan(gpu.out().host.load(0, row)), row == kMarked) << row;
+  }
+}
 
 TEST_F(Sm80, DecodesEveryCodeExactly) {
   // Each row has one code, at a place that moves through the step.
