@@ -65,9 +65,14 @@ Activations::Activations(const RowKernels* kernels, const Product& product, cons
     : kernels_(kernels),
       a_(product.a),
       multiplier_(*plan.multiplier),
-      order_(plan.method == Method::kDot ? multiplier_.dot_order : ColumnOrder::kPlain),
+      order_(plan.method == Method::kDot ? multiplier_.dot_order : LineOrder::kPlain),
       weight_offset_(plan.method == Method::kDot ? multiplier_.dot_weight_offset : multiplier_.weight_offset),
-      spills_codes_(multiplier_.add_spills != nullptr && plan.method != Method::kDot),
+      limbs_(limbs_of(product, plan)),
+      group_cols_(std::min(product.w.block_cols, kFixedPointCols)),
+      segment_groups_(multiplier_.operand == kFixedPoint ? kFixedPointCols / group_cols_ : 1),
+      spills_per_word_(multiplier_.operand == kFixedPoint
+                           ? 2 / limbs_
+                           : static_cast<int>(multiplier_.add_spills != nullptr && plan.method != Method::kDot)),
       count_(count),
       tokens_(plan.pass_tokens),
       end_(reinterpret_cast<uintptr_t>(workspace)),
@@ -76,29 +81,42 @@ Activations::Activations(const RowKernels* kernels, const Product& product, cons
                         (plan.method == Method::kMatrix ? kMatrixSide * kChunkWords : 0))),
       segments_(take<Segment>(count.segments)),
       factors_(take<float>(tokens_)),
-      token_scales_(take<TokenScale>(multiplier_.operand != DType::kFloat32 ? count.segments * tokens_ : 0)),
-      spill_starts_(take<int32_t>(spills_codes_ ? count.segments * (tokens_ + 1) : 0)),
-      spills_(take<Spill>(spills_codes_ ? count.words * tokens_ : 0)) {}
+      token_scales_(
+          take<TokenScale>(multiplier_.operand != DType::kFloat32 ? count.segments * segment_groups_ * tokens_ : 0)),
+      spill_starts_(take<int32_t>(spills_per_word_ != 0 ? count.segments * (tokens_ + 1) : 0)),
+      spills_(take<Spill>(count.words * spills_per_word_ * tokens_)) {}
 
 size_t Activations::workspace_bytes(const Product& product, const Plan& plan) {
   return Activations(nullptr, product, plan, nullptr, cut_segments(product, plan, nullptr)).end_;
 }
 
-Activations::Activations(const RowKernels& kernels, const Product& product, const Plan& plan, void* workspace)
+Activations::Activations(const RowKernels& kernels, const Product& product, const WeightOnlyProduct* weight_only,
+                         const Plan& plan, void* workspace)
     : Activations(&kernels, product, plan, workspace, cut_segments(product, plan, nullptr)) {
+  weight_only_ = weight_only;
   cut_segments(product, plan, segments_);
 }
 
 void Activations::convert(int64_t first, int64_t tokens) {
   tokens_ = tokens;
   const auto all_words = static_cast<double>(tokens * count_.words);
+  if (multiplier_.operand == kFixedPoint) {
+    parallel_for(tokens, threads_for(kCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
+      for (int64_t token = begin; token < end; ++token) choose_excess(token, find_amax(first + token));
+    });
+    parallel_for(count_.segments / limbs_, threads_for(kSpillCyclesPerWord * all_words),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t chunk = begin; chunk < end; ++chunk) fix_chunk(first, segments_ + chunk * limbs_);
+                 });
+    return;
+  }
   const auto convert_token = multiplier_.operand == DType::kFloat32 ? &Activations::convert_to_floats
                              : a_.is_quantized()                    ? &Activations::convert_codes
                                                                     : &Activations::convert_bfloat16;
   parallel_for(tokens, threads_for(kCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) (this->*convert_token)(first + token, token);
   });
-  if (!spills_codes_) return;
+  if (spills_per_word_ == 0) return;
   parallel_for(count_.segments, threads_for(kSpillCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) find_spills(segments_[index]);
   });
@@ -120,10 +138,29 @@ void* Activations::clear_padding(const Segment& segment, int64_t token) const {
   return reinterpret_cast<char*>(to) + (segment.first - segment.col) * size_bytes(multiplier_.operand);
 }
 
+// Those columns of a row in the order of the weights, side by side. Padding is zero.
+Matrix Activations::gather(int64_t row, int64_t first, int64_t end, void* buffer) const {
+  const Matrix& a = a_.values;
+  if (weight_only_ == nullptr || (weight_only_->order.is_identity() && end <= a.cols)) {
+    return with_contiguous_rows(window(a, row, first, 1, end - first), buffer);
+  }
+  const auto gather_into = [&]<class Bits>(Bits* to) {
+    const ColumnOrder order = weight_only_->order;
+    const int64_t cols = weight_only_->w.cols;
+    for (int64_t col = first; col < end; ++col) {
+      const int64_t source = col < cols ? order.source(col) : -1;
+      const Bits bits = source < 0 ? 0 : *a.at<Bits>(row, source);
+      memcpy(to + (col - first), &bits, sizeof bits);
+    }
+  };
+  a.element_bytes() == 2 ? gather_into(static_cast<uint16_t*>(buffer)) : gather_into(static_cast<uint32_t*>(buffer));
+  return {buffer, a.dtype, 1, end - first, end - first};
+}
+
 // Those columns of a row, which lie in one segment, times `factor`.
 void Activations::convert_run(int64_t row, int64_t first, int64_t end, void* to, float factor) const {
   Word staging[kChunkWords];
-  const Matrix from = with_contiguous_rows(window(a_.values, row, first, 1, end - first), staging);
+  const Matrix from = gather(row, first, end, staging);
   kernels_->convert(from.data, from.dtype, to, multiplier_.operand, from.cols, factor);
 }
 
@@ -151,18 +188,23 @@ void Activations::convert_to_floats(int64_t row, int64_t token) const {
   for (const Segment& segment : segments()) {
     Word* values = words(segment, token);
     kernels_->convert(values, DType::kFloat32, values, DType::kFloat32, segment.words, factor);
-    if (order_ == ColumnOrder::kEvenThenOdd) put_even_columns_first(values, segment.words);
+    if (order_ == LineOrder::kEvenThenOdd) put_even_columns_first(values, segment.words);
   }
 }
 
-void Activations::convert_bfloat16(int64_t row, int64_t token) const {
+uint32_t Activations::find_amax(int64_t row) const {
   uint32_t amax_bits = 0;
   for (int64_t col = 0; col < a_.values.cols; col += kBlockSize) {
-    uint16_t staging[kBlockSize];
+    Word staging[kBlockSize];
     const Matrix from = with_contiguous_rows(window(a_.values, row, col, 1, kBlockSize), staging);
     kernels_->raise_amax(from.data, from.dtype, from.cols, &amax_bits);
   }
-  const float factor = power_of_two(multiplier_.decoder_exponent + kLiftExponent - choose_excess(token, amax_bits));
+  return amax_bits;
+}
+
+void Activations::convert_bfloat16(int64_t row, int64_t token) const {
+  const float factor =
+      power_of_two(multiplier_.decoder_exponent + kLiftExponent - choose_excess(token, find_amax(row)));
   for (const Segment& segment : segments()) {
     convert_run(row, segment.first, segment.end, clear_padding(segment, token), factor);
     *token_scales(segment, token) = {power_of_two(-kLiftExponent), 0};
@@ -189,6 +231,31 @@ void Activations::convert_codes(int64_t row, int64_t token) const {
     if (!segment.ends_run) continue;
     *token_scales(segment, token) = {*a_.scale_at(row, segment.a_block) * factor, -weight_offset_ * run_sum};
     run_sum = 0;
+  }
+}
+
+// The first limb has the spills.
+void Activations::fix_chunk(int64_t first_row, const Segment* limbs) const {
+  const Segment& first = limbs[0];
+  const Segment& last = limbs[limbs_ - 1];
+  if (limbs_ != 1) std::fill_n(spill_starts(last), tokens_ + 1, 0);
+  int32_t* starts = spill_starts(first);
+  starts[0] = 0;
+  alignas(kCacheLineBytes) float values[kFixedPointCols] = {};
+  for (int64_t token = 0; token < tokens_; ++token) {
+    Word staging[kFixedPointCols];
+    const Matrix from = gather(first_row + token, first.first, first.end, staging);
+    kernels_->convert(from.data, from.dtype, values, DType::kFloat32, from.cols,
+                      power_of_two(multiplier_.decoder_exponent) / factors_[token]);
+    starts[token + 1] = starts[token] + multiplier_.fix({values,
+                                                         round_up(first.depth, kLeastGroupCols),
+                                                         group_cols_,
+                                                         limbs_,
+                                                         {words(first, token), words(last, token)},
+                                                         {token_scales(first, token), token_scales(last, token)},
+                                                         tokens_,
+                                                         spill_list(first) + starts[token],
+                                                         static_cast<uint16_t>(token)});
   }
 }
 

@@ -21,7 +21,9 @@ class Activations {
  public:
   static size_t workspace_bytes(const Product& product, const Plan& plan);
 
-  Activations(const RowKernels& kernels, const Product& product, const Plan& plan, void* workspace);
+  /// `product` may be the outline of `weight_only`, which is null otherwise.
+  Activations(const RowKernels& kernels, const Product& product, const WeightOnlyProduct* weight_only, const Plan& plan,
+              void* workspace);
 
   /// Takes that many rows of `a` from `first` on.
   void convert(int64_t first, int64_t tokens);
@@ -36,7 +38,7 @@ class Activations {
   /// `Tile::token_scales`.
   [[nodiscard]] TokenScale* token_scales(const Segment& segment, int64_t token) const {
     const bool has_scales = segment.ends_run && multiplier_.operand != DType::kFloat32;
-    return has_scales ? token_scales_ + (&segment - segments_) * tokens_ + token : nullptr;
+    return has_scales ? token_scales_ + (&segment - segments_) * segment_groups_ * tokens_ + token : nullptr;
   }
 
   [[nodiscard]] Spills spills(const Segment& segment, int64_t first_token, int tokens, int panels) const {
@@ -61,22 +63,32 @@ class Activations {
   [[nodiscard]] int32_t* spill_starts(const Segment& segment) const {
     return spill_starts_ + (&segment - segments_) * (tokens_ + 1);
   }
-  [[nodiscard]] Spill* spill_list(const Segment& segment) const { return spills_ + segment.first_word * tokens_; }
+  [[nodiscard]] Spill* spill_list(const Segment& segment) const {
+    return spills_ + segment.first_word * spills_per_word_ * tokens_;
+  }
 
   void* clear_padding(const Segment& segment, int64_t token) const;
   void convert_run(int64_t row, int64_t first, int64_t end, void* to, float factor) const;
+  [[nodiscard]] Matrix gather(int64_t row, int64_t first, int64_t end, void* buffer) const;
+  [[nodiscard]] uint32_t find_amax(int64_t row) const;
   int choose_excess(int64_t token, uint32_t amax_bits) const;
   void convert_to_floats(int64_t row, int64_t token) const;
   void convert_bfloat16(int64_t row, int64_t token) const;
   void convert_codes(int64_t row, int64_t token) const;
+  void fix_chunk(int64_t first_row, const Segment* limbs) const;
   void find_spills(const Segment& segment) const;
 
   const RowKernels* kernels_;
   const ScaledMatrix& a_;
+  const WeightOnlyProduct* weight_only_ = nullptr;
   const Multiplier& multiplier_;
-  ColumnOrder order_;
+  LineOrder order_;
   int weight_offset_;
-  bool spills_codes_;
+  int limbs_;
+  int group_cols_;
+  int segment_groups_;
+  // The most that there can be.
+  int spills_per_word_;
   SegmentCount count_;
   int64_t tokens_;
 

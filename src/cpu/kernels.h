@@ -14,11 +14,21 @@ namespace octad::cpu {
 using cpu_panels::kPanelRows;
 using cpu_panels::RowMask;
 
-/// What one vector lane multiplies at a time: a float32, two bfloat16 or four int8, from neighbouring columns.
+/// What one vector lane multiplies at a time: a float32, two bfloat16 or int16, or four int8, from neighbouring
+/// columns.
 using Word = uint32_t;
 
 /// Activations lie in chunks of this many words for each token, and one call of a kernel stays within a chunk.
 constexpr int kChunkWords = 128;
+
+/// `Multiplier::operand` for int16, which `DType` lacks. No kernel multiplies float16 itself.
+constexpr DType kFixedPoint = DType::kFloat16;
+/// The columns of a chunk of those, and the fewest that a weight-only layer has in a group.
+constexpr int kFixedPointCols = 2 * kChunkWords;
+constexpr int kLeastGroupCols = 16;
+
+/// An E2M1 code is read as twice its value plus this zero point.
+constexpr int kE2M1Zero = 12;
 
 /// `Kernels::interleave` takes multiples of this many columns, up to `kBlockSize`.
 constexpr int kInterleaveCols = 32;
@@ -36,7 +46,8 @@ constexpr int kSumsStride = kMaxTilePanels * kPanelRows;
 /// A matrix register has this many rows of this many words.
 constexpr int kMatrixSide = 16;
 
-/// A piece of K that a kernel takes at once. A run, in which no scale changes, is one segment or several.
+/// A piece of K that a kernel takes at once. A run, in which no scale changes, is one segment or several. In
+/// fixed point a segment is a chunk, whatever its groups, and there is one for each limb of the activations.
 struct Segment {
   /// Its own columns are those from `first` up to `end`.
   int first;
@@ -54,7 +65,8 @@ struct Segment {
   bool ends_run;
 };
 
-/// What ends a run for one token that is not summed in float32: its sum plus `offset`, times `scale`.
+/// What ends a run for one token that is not summed in float32: its sum plus `offset`, times `scale`. In fixed
+/// point there is one for each group, and `offset` is first multiplied by the zero point.
 struct TokenScale {
   float scale;
   int32_t offset;
@@ -80,6 +92,12 @@ struct Tile {
   int depth;
   /// From the codes to those that are read next.
   int64_t prefetch_offset_bytes;
+  /// Only for a weight-only layer: one zero point beside each scale.
+  const uint32_t* zeros;
+  /// In fixed point, after this many columns, those and the scales move on by `kSumsStride`, and the tokens' scales by
+  /// their own stride.
+  int group_cols;
+  int token_scale_stride;
 };
 
 struct TileKernel {
@@ -87,7 +105,8 @@ struct TileKernel {
   int panels;
 };
 
-/// int8 activations that were taken out of a word of a segment, because an instruction would saturate on them.
+/// int8 activations that were taken out of a word of a segment, because an instruction would saturate on them. In
+/// fixed point: a float32 that the limbs do not hold, and its column.
 struct Spill {
   Word codes;
   uint16_t token;
@@ -100,6 +119,29 @@ struct Spills {
   const Spill* end;
   int first_token;
   int panels;
+};
+
+/// One token's floats for a chunk, and where they go in fixed point.
+struct Fixing {
+  /// A multiple of `kLeastGroupCols`.
+  const float* values;
+  int count;
+  int group_cols;
+  /// 1 or 2: the int16 that each value gets.
+  int limbs;
+  Word* words[2];
+  TokenScale* scales[2];
+  int64_t scale_stride;
+  Spill* spills;
+  uint16_t token;
+};
+
+/// The packed scales and zero points of some groups of a panel. `zeros` may be null.
+struct PanelGroups {
+  const uint8_t* scales;
+  const uint8_t* zeros;
+  DType dtype;
+  int count;
 };
 
 /// The rows, and the most tokens, of one call of a dot kernel.
@@ -125,7 +167,7 @@ struct DotTile {
   int64_t prefetch_offset_bytes;
 };
 
-enum class ColumnOrder : uint8_t {
+enum class LineOrder : uint8_t {
   kPlain,
   /// In each run of `kCacheLineBytes` columns the even ones come first, as they do when a line of FP8 codes is decoded.
   kEvenThenOdd,
@@ -144,8 +186,10 @@ struct Multiplier {
   /// activations make up for both.
   int decoder_exponent;
   int weight_offset;
-  /// If set, tile kernels need `|a[2i] + a[2i+1]| <= 128`, and this adds what was left out to `Tile::carried`.
+  /// Adds what was left out of the words. If it is set for int8, tile kernels need `|a[2i] + a[2i+1]| <= 128`.
   void (*add_spills)(const Tile& tile, const Spills& spills);
+  /// For `kFixedPoint`. Returns the number of spills.
+  int (*fix)(const Fixing& fixing);
 
   /// By the number of tokens less one: kernels that decode `Tile::codes` in registers.
   TileKernel streaming[kMaxTileTokens];
@@ -159,7 +203,7 @@ struct Multiplier {
   /// By the number of tokens less one. They say whether a code was NaN; the sums of its row are then wrong.
   bool (*dot[kMaxDotTokens])(const DotTile& tile);
   int dot_tokens;
-  ColumnOrder dot_order;
+  LineOrder dot_order;
   int dot_weight_offset;
 
   /// In place of all those, a kernel on matrix registers for `kMaxDecodedPanels` and any number of tokens. It reads
@@ -167,6 +211,13 @@ struct Multiplier {
   void (*matrix)(const Tile& tile, int tokens);
   void (*claim)();
   void (*release)();
+};
+
+/// For the codings of weight-only layers. E4M3 needs none of its own.
+struct LevelMultipliers {
+  Multiplier uint4;
+  Multiplier uint8;
+  Multiplier e2m1;
 };
 
 struct Multipliers {
@@ -177,6 +228,9 @@ struct Multipliers {
   /// For int8 codes on both sides. The second, if there is one, needs `processor_has_dot_products`.
   const Multiplier* integers;
   const Multiplier* integer_dots;
+  /// Likewise.
+  const LevelMultipliers* levels;
+  const LevelMultipliers* level_dots;
 };
 
 struct Kernels {
@@ -188,16 +242,21 @@ struct Kernels {
   /// Puts `kPanelRows` rows of `cols` FP8 codes in panel order. Says whether one of them is E4M3's NaN.
   bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);
 
+  /// Writes a group every `kSumsStride` elements.
+  void (*widen_groups)(const PanelGroups& groups, float* scales, uint32_t* zeros);
+
   Multipliers multipliers;
 };
 
 namespace avx2 {
 extern const Kernels kKernels;
 extern const Multiplier kIntegers;
+extern const LevelMultipliers kLevels;
 }  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
 extern const Multiplier kIntegerDots;
+extern const LevelMultipliers kLevelDots;
 }  // namespace avx512
 namespace amx {
 extern const Multipliers kMultipliers;
@@ -206,6 +265,7 @@ namespace neon {
 extern const Kernels kKernels;
 extern const Multiplier kIntegers;
 extern const Multiplier kIntegerDots;
+extern const LevelMultipliers kLevels;
 }  // namespace neon
 
 }  // namespace octad::cpu

@@ -11,14 +11,15 @@
 // neither on the number of threads nor on the other tokens. `Method::kDot` and `Method::kMatrix` have orders of their
 // own, and in batch-invariant mode are planned only for integers.
 #include <algorithm>
+#include <type_traits>
 
 #include "cpu/activations.h"
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/plan.h"
+#include "cpu/task_groups.h"
 #include "cpu/task_weights.h"
 #include "cpu/views.h"
-#include "reference/reference.h"
 
 namespace octad::cpu {
 namespace {
@@ -33,16 +34,18 @@ struct Pass {
 };
 
 // One thread's tiles, which live on its stack so that the workspace does not depend on the number of threads.
+template <class Weights>
 class Worker {
  public:
-  explicit Worker(const Pass& pass)
+  template <class Source>
+  Worker(const Pass& pass, const Source& w)
       : pass_(pass),
         kernels_(pass.kernels),
         plan_(pass.plan),
         multiplier_(*pass.plan.multiplier),
         activations_(pass.activations),
         w_(pass.product.w),
-        weights_(pass.kernels, w_, plan_) {}
+        weights_(pass.kernels, w, plan_) {}
 
   void run_task(int64_t first_token, int64_t first_panel) {
     first_token_ = first_token;
@@ -58,6 +61,7 @@ class Worker {
     } else {
       for (const Segment& segment : activations_.segments()) multiply_segment(segment);
     }
+    if constexpr (std::is_same_v<Weights, TaskGroups>) weights_.apply_global_scales(sums_, tokens_);
     store_results();
   }
 
@@ -70,6 +74,7 @@ class Worker {
       tile.activations = activations_.words(segment, first_token_);
       tile.decoded = decoded_;
       tile.token_scales = activations_.token_scales(segment, first_token_);
+      tile.token_scale_stride = static_cast<int>(pass_.out.rows);
       tile.sums = sums_ + panel * kPanelRows;
       tile.carried = carried_ + panel * kPanelRows;
       if (panel == 0 && multiplier_.add_spills != nullptr) {
@@ -155,17 +160,18 @@ class Worker {
   int tokens_ = 0;
   int panels_ = 0;
 
-  TaskWeights weights_;
+  Weights weights_;
   alignas(kCacheLineBytes) Word decoded_[kMaxDecodedPanels * kPanelRows * kChunkWords];
   alignas(kCacheLineBytes) float sums_[kMaxTaskTokens * kSumsStride];
   alignas(kCacheLineBytes) uint32_t carried_[kMaxTaskTokens * kSumsStride];
 };
 
-void run_pass(const Pass& pass) {
+template <class Weights, class Source>
+void run_pass(const Pass& pass, const Source& w) {
   const Plan& plan = pass.plan;
   const int64_t across = ceil_div(ceil_div(pass.out.cols, kPanelRows), plan.task_panels);
   parallel_for(ceil_div(pass.out.rows, plan.task_tokens) * across, plan.threads, [&](int64_t begin, int64_t end) {
-    Worker worker(pass);
+    Worker<Weights> worker(pass, w);
     if (plan.method == Method::kMatrix) plan.multiplier->claim();
     for (int64_t task = begin; task < end; ++task) {
       worker.run_task(task / across * plan.task_tokens, task % across * plan.task_panels);
@@ -174,44 +180,77 @@ void run_pass(const Pass& pass) {
   });
 }
 
-Choices choices_here(Isa isa, const Product& product) {
-  return choices_for(isa, product, processor_has_dot_products());
-}
+// A product of either kind, with the kernels that it may take here.
+class Call {
+ public:
+  Call(Isa isa, const Product& product, const Context& context)
+      : isa_(isa),
+        product_(product),
+        choices_(choices_for(isa, product, processor_has_dot_products())),
+        context_(context) {}
 
-Plan plan_for(Isa isa, const Product& product, const Context& context) {
-  const Plan plan = make_plan(choices_here(isa, product), product, context.batch_invariant);
-  return share_out(product, plan, threads_for(estimate_cycles(product, plan)));
-}
+  Call(Isa isa, const WeightOnlyProduct& product, const Context& context)
+      : isa_(isa),
+        product_(outline_of(product)),
+        weight_only_(&product),
+        choices_(choices_for(isa, product, processor_has_dot_products())),
+        context_(context) {}
+
+  [[nodiscard]] size_t workspace_bytes() const { return Activations::workspace_bytes(product_, plan_for_one()); }
+
+  void run() const {
+    const Kernels& kernels = *kernels_of(isa_);
+    const Plan plan = shared_plan();
+    Activations activations(*kernels.rows, product_, weight_only_, plan, context_.workspace);
+    for (int64_t first = 0; first < product_.m(); first += plan.pass_tokens) {
+      const Pass pass{kernels, product_, plan, activations,
+                      window(product_.out, first, 0, plan.pass_tokens, product_.n())};
+      activations.convert(first, pass.out.rows);
+      weight_only_ != nullptr ? run_pass<TaskGroups>(pass, weight_only_->w) : run_pass<TaskWeights>(pass, product_.w);
+    }
+  }
+
+  [[nodiscard]] std::string explain() const {
+    const bool reorders = weight_only_ != nullptr && !weight_only_->order.is_identity();
+    return std::string(name(isa_)) + " " + describe(choices_, product_, shared_plan()) +
+           (reorders ? "; activations rearranged first" : "");
+  }
+
+ private:
+  [[nodiscard]] Plan plan_for_one() const { return make_plan(choices_, product_, context_.batch_invariant); }
+
+  [[nodiscard]] Plan shared_plan() const {
+    const Plan plan = plan_for_one();
+    return share_out(product_, plan, threads_for(estimate_cycles(product_, plan)));
+  }
+
+  Isa isa_;
+  Product product_;
+  const WeightOnlyProduct* weight_only_ = nullptr;
+  Choices choices_;
+  const Context& context_;
+};
 
 }  // namespace
 
 size_t matmul_workspace_bytes(Isa isa, const Product& product, const Context& context) {
-  return Activations::workspace_bytes(product, make_plan(choices_here(isa, product), product, context.batch_invariant));
+  return Call(isa, product, context).workspace_bytes();
 }
 
-void matmul(Isa isa, const Product& product, const Context& context) {
-  const Kernels& kernels = *kernels_of(isa);
-  const Plan plan = plan_for(isa, product, context);
-  Activations activations(*kernels.rows, product, plan, context.workspace);
-  for (int64_t first = 0; first < product.m(); first += plan.pass_tokens) {
-    const Matrix out = window(product.out, first, 0, plan.pass_tokens, product.n());
-    activations.convert(first, out.rows);
-    run_pass({kernels, product, plan, activations, out});
-  }
-}
+void matmul(Isa isa, const Product& product, const Context& context) { Call(isa, product, context).run(); }
 
 std::string explain_matmul(Isa isa, const Product& product, const Context& context) {
-  return std::string(name(isa)) + " " + describe(choices_here(isa, product), product, plan_for(isa, product, context));
+  return Call(isa, product, context).explain();
 }
 
-size_t matmul_workspace_bytes(Isa /*isa*/, const WeightOnlyProduct& /*product*/, const Context& /*context*/) {
-  return 0;
+size_t matmul_workspace_bytes(Isa isa, const WeightOnlyProduct& product, const Context& context) {
+  return Call(isa, product, context).workspace_bytes();
 }
 
-void matmul(Isa /*isa*/, const WeightOnlyProduct& product, const Context& /*context*/) { reference::matmul(product); }
+void matmul(Isa isa, const WeightOnlyProduct& product, const Context& context) { Call(isa, product, context).run(); }
 
-std::string explain_matmul(Isa /*isa*/, const WeightOnlyProduct& /*product*/, const Context& /*context*/) {
-  return "scalar reference loops";
+std::string explain_matmul(Isa isa, const WeightOnlyProduct& product, const Context& context) {
+  return Call(isa, product, context).explain();
 }
 
 }  // namespace octad::cpu

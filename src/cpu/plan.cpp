@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/cpu_groups.h"
+
 namespace octad::cpu {
 namespace {
 
@@ -34,6 +36,12 @@ const Multiplier* pick(const Multipliers& all, const Product& product, bool has_
   return weights == DType::kE4M3 ? &all.e4m3 : weights == DType::kE4M3Fnuz ? &all.fnuz : &all.int8;
 }
 
+const Multiplier* pick(const Multipliers& all, Coding coding, bool has_dot_products) {
+  if (coding == Coding::kE4M3) return &all.e4m3;
+  const LevelMultipliers& levels = has_dot_products && all.level_dots != nullptr ? *all.level_dots : *all.levels;
+  return coding == Coding::kUInt4 ? &levels.uint4 : coding == Coding::kUInt8 ? &levels.uint8 : &levels.e2m1;
+}
+
 bool has_blocks_of_whole_lines(const ScaledMatrix& side) {
   return side.block_cols % kCacheLineBytes == 0 || side.block_cols >= side.values.cols;
 }
@@ -59,6 +67,19 @@ Choices choices_for(Isa isa, const Product& product, bool has_dot_products) {
           matrix != nullptr && suits_matrices(product) ? pick(*matrix, product, false) : nullptr};
 }
 
+Choices choices_for(Isa isa, const WeightOnlyProduct& product, bool has_dot_products) {
+  const Multipliers* matrix = matrix_multipliers_of(isa);
+  const Coding coding = product.w.coding;
+  return {pick(kernels_of(isa)->multipliers, coding, has_dot_products),
+          matrix != nullptr && suits_matrices(outline_of(product)) ? pick(*matrix, coding, false) : nullptr};
+}
+
+Product outline_of(const WeightOnlyProduct& product) {
+  const GroupedWeights& w = product.w;
+  const Matrix codes{nullptr, DType::kUInt8, w.rows, cpu_groups::Layout(w).padded_cols};
+  return {{product.a, {}}, {codes, {}, 1, w.group_cols, Packing::kCpuPanels}, product.bias, product.out};
+}
+
 Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant) {
   const Multiplier* vector = choices.vector;
   const int tokens = static_cast<int>(even_share(product.m(), kMaxTaskTokens, kMaxTileTokens));
@@ -71,7 +92,7 @@ Plan make_plan(const Choices& choices, const Product& product, bool batch_invari
     const int panels = vector->streaming[tokens - 1].panels;
     return {vector, Method::kStreaming, 1, tokens, tokens, panels, panels};
   }
-  if (may_reorder && choices.matrix != nullptr) {
+  if (may_reorder && choices.matrix != nullptr && tokens > vector->blocked_tokens) {
     return {choices.matrix, Method::kMatrix, 1, tokens, tokens, kMaxTilePanels, kMaxDecodedPanels};
   }
   return {vector, Method::kBlocked, 1, tokens, tokens, kMaxTilePanels, vector->blocked_first[0].panels};

@@ -7,6 +7,7 @@
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
 #include "formats/operands.h"
+#include "formats/weight_only.h"
 
 namespace octad::cpu {
 
@@ -46,6 +47,10 @@ struct Choices {
 };
 
 Choices choices_for(Isa isa, const Product& product, bool has_dot_products);
+Choices choices_for(Isa isa, const WeightOnlyProduct& product, bool has_dot_products);
+
+/// What plans and segments need of a weight-only product. K counts the packed columns, with all their padding.
+Product outline_of(const WeightOnlyProduct& product);
 
 /// The plan for one thread. The workspace follows from it.
 Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant);

@@ -25,12 +25,14 @@ SegmentCount cut_segments(const Product& product, const Plan& plan, Segment* tab
   const int cols_per_word = word_cols(operand);
   const int word_multiple = plan.method == Method::kMatrix ? kMatrixSide
                             : plan.method == Method::kDot  ? kCacheLineBytes / cols_per_word
+                            : operand == kFixedPoint       ? kChunkWords
                                                            : 1;
-  Blocks w(product.w.block_cols);
+  const int limbs = limbs_of(product, plan);
+  Blocks w(operand == kFixedPoint ? kWholeExtent : product.w.block_cols);
   // Float32 activations have their scales multiplied in.
   Blocks a(product.a.is_quantized() && operand != DType::kFloat32 ? product.a.block_cols : kWholeExtent);
   SegmentCount count{};
-  for (int64_t first = 0, run_first = 0; first < product.k(); ++count.segments) {
+  for (int64_t first = 0, run_first = 0; first < product.k();) {
     const int64_t col = first / cpu_panels::kColMultiple * cpu_panels::kColMultiple;
     const int64_t room = (kChunkWords - count.words % kChunkWords) * cols_per_word;
     const int64_t run_end = std::min({w.end, a.end, product.k(), run_first + kMostIntegerTerms});
@@ -38,7 +40,8 @@ SegmentCount cut_segments(const Product& product, const Plan& plan, Segment* tab
     const auto depth = static_cast<int>(round_up(end - col, cpu_panels::kColMultiple));
     const int words = round_up(depth / cols_per_word, word_multiple);
     const bool ends_run = end == run_end || operand != DType::kInt8;
-    if (table != nullptr) {
+    for (int limb = 0; limb < limbs; ++limb, ++count.segments, count.words += words) {
+      if (table == nullptr) continue;
       table[count.segments] = {static_cast<int>(first),
                                static_cast<int>(end),
                                static_cast<int>(col),
@@ -49,7 +52,6 @@ SegmentCount cut_segments(const Product& product, const Plan& plan, Segment* tab
                                a.index,
                                ends_run};
     }
-    count.words += words;
     first = end;
     if (ends_run) run_first = end;
     w.move_to(end);

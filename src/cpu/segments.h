@@ -21,6 +21,11 @@ struct SegmentCount {
 /// Counts the segments, and writes them to `table` unless that is null.
 SegmentCount cut_segments(const Product& product, const Plan& plan, Segment* table);
 
+/// The segments that each chunk has: a float32 takes two int16.
+inline int limbs_of(const Product& product, const Plan& plan) {
+  return plan.multiplier->operand == kFixedPoint && product.a.values.dtype == DType::kFloat32 ? 2 : 1;
+}
+
 inline int word_cols(DType operand) { return static_cast<int>(sizeof(Word)) / size_bytes(operand); }
 
 }  // namespace octad::cpu

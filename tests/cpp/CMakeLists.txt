@@ -16,6 +16,7 @@ add_library(octad_kernel_tests OBJECT
   cpu/matmul_integers_test.cpp
   cpu/matmul_numbers_test.cpp
   cpu/matmul_shapes_test.cpp
+  cpu/matmul_weight_only_test.cpp
   cpu/pack_test.cpp
   cpu/producers_test.cpp
   cpu/quantize_test.cpp
@@ -78,7 +79,7 @@ if(OCTAD_AVX512_FLAGS)
   # The same tests once more, on a software model of AVX-512 and AMX, for machines that lack them.
   find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)
   if(SIMDE_INCLUDE_DIR)
-    set(modelled_sources amx_kernels.cpp kernels.cpp row_kernels.cpp tiles.cpp vnni_kernels.cpp)
+    set(modelled_sources amx_kernels.cpp kernels.cpp level_kernels.cpp row_kernels.cpp tiles.cpp vnni_kernels.cpp)
     list(TRANSFORM modelled_sources PREPEND cpu/avx512_model/)
     add_executable(octad_avx512_model_tests ${modelled_sources} cpu/avx512_model/processor.cpp)
     target_include_directories(octad_avx512_model_tests SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})

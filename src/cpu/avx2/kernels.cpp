@@ -16,6 +16,6 @@ struct Tiling {
 }  // namespace
 
 constinit const Kernels kKernels =
-    kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>, &kIntegers);
+    kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>, &kIntegers, &kLevels);
 
 }  // namespace octad::cpu::avx2

@@ -33,6 +33,11 @@ struct Vector {
 
   static OCTAD_INLINE Floats swap_neighbours(Floats a) { return _mm256_permute_ps(a, _MM_SHUFFLE(2, 3, 0, 1)); }
 
+  /// Each byte, which is below 16, picks one of the table's.
+  static OCTAD_INLINE Bits look_up(const uint8_t* table, Bits a) {
+    return bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_half(table)), raw(a)));
+  }
+
   /// `sum += a * b`, in place and in the order written. With the intrinsic, GCC spills from a tile of ten sums on.
   static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

@@ -5,7 +5,7 @@
 
 namespace octad::cpu::avx512 {
 
-constinit const Kernels kKernels =
-    kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>, &avx2::kIntegers, &kIntegerDots);
+constinit const Kernels kKernels = kernels::make_table<Vector, Tiling>(
+    &kRowKernels, x86::interleave<Vector>, &avx2::kIntegers, &avx2::kLevels, &kIntegerDots, &kLevelDots);
 
 }  // namespace octad::cpu::avx512

@@ -33,6 +33,11 @@ struct Vector {
   static OCTAD_INLINE Bits truncate(Floats a) { return bits(_mm512_cvttps_epi32(a)); }
   static OCTAD_INLINE Floats swap_neighbours(Floats a) { return _mm512_permute_ps(a, _MM_SHUFFLE(2, 3, 0, 1)); }
 
+  static OCTAD_INLINE Bits look_up(const uint8_t* table, Bits a) {
+    const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    return bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), raw(a)));
+  }
+
   static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #ifdef __AVX512F__
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -148,8 +148,8 @@ class Keeping : public Decoder {
   const Tile& tile_;
 };
 
-/// The weights that `Keeping` wrote, whatever their codes were.
-template <class A, int kPanels, int kTokens>
+/// The weights that `Keeping` wrote, whatever their codes were, for a loop with rounds of `kCols` columns.
+template <class A, int kPanels, int kTokens, int kCols = kLineCols>
 class Kept {
  public:
   using Arithmetic = A;
@@ -162,7 +162,7 @@ class Kept {
   OCTAD_INLINE void advance(int64_t k) const {
     constexpr int kColBytes = kTokens * int{sizeof(Word)} / A::kWordCols;
     OCTAD_UNROLL
-    for (int line = 0; line < kLineCols * kColBytes; line += kCacheLineBytes) {
+    for (int line = 0; line < kCols * kColBytes; line += kCacheLineBytes) {
       prefetch<CacheLevel::kL1>(tile_.activations + kTokens * kChunkWords, k * kColBytes + line);
     }
   }

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/kernels/decoders.h"
+#include "cpu/kernels/groups.h"
 
 namespace octad::cpu::kernels {
 
@@ -119,13 +119,13 @@ void multiply_matrices(const Tile& shared_tile, int tokens) {
   }
 }
 
-template <class M, class Words, DType kWeights>
-consteval Multiplier make_matrix_multiplier() {
+template <class M, class Words>
+consteval Multiplier make_matrix_multiplier(int exponent) {
   Multiplier table{};
   table.name = Words::kOperand == DType::kInt8 ? "int8 tiles" : "bfloat16 tiles";
   table.terms_per_cycle = kMatrixSide * kMatrixSide * Words::kWordCols;
   table.operand = Words::kOperand;
-  table.decoder_exponent = decoder_exponent(kWeights);
+  table.decoder_exponent = exponent;
   table.blocked_tokens = 2 * kMatrixSide;
   table.matrix = multiply_matrices<M, Words>;
   table.claim = M::claim;
@@ -134,14 +134,29 @@ consteval Multiplier make_matrix_multiplier() {
 }
 
 template <class M, class V>
-constexpr Multiplier kMatrixIntegers = make_matrix_multiplier<M, Int8Words<V>, DType::kInt8>();
+constexpr Multiplier kMatrixIntegers = make_matrix_multiplier<M, Int8Words<V>>(0);
+
+template <class M, class V, Coding kCoding>
+consteval Multiplier make_level_matrix_multiplier() {
+  using Decoder = typename LevelsAsFloats<kCoding>::template Decoder<V, kMatrixPanels>;
+  return make_matrix_multiplier<M, BFloat16Words<Decoder>>(Levels<V, kCoding>::kDecoderExponent);
+}
+
+template <class M, class V>
+constexpr LevelMultipliers kMatrixLevels = {make_level_matrix_multiplier<M, V, Coding::kUInt4>(),
+                                            make_level_matrix_multiplier<M, V, Coding::kUInt8>(),
+                                            make_level_matrix_multiplier<M, V, Coding::kE2M1>()};
 
 template <class M, class V>
 consteval Multipliers make_matrix_multipliers() {
   using Fp8 = BFloat16Words<Fp8Decoder<V, kMatrixPanels>>;
-  return {make_matrix_multiplier<M, Fp8, DType::kE4M3>(), make_matrix_multiplier<M, Fp8, DType::kE4M3Fnuz>(),
-          make_matrix_multiplier<M, BFloat16Words<Int8Decoder<V, kMatrixPanels>>, DType::kInt8>(),
-          &kMatrixIntegers<M, V>, nullptr};
+  return {make_matrix_multiplier<M, Fp8>(decoder_exponent(DType::kE4M3)),
+          make_matrix_multiplier<M, Fp8>(decoder_exponent(DType::kE4M3Fnuz)),
+          make_matrix_multiplier<M, BFloat16Words<Int8Decoder<V, kMatrixPanels>>>(0),
+          &kMatrixIntegers<M, V>,
+          nullptr,
+          &kMatrixLevels<M, V>,
+          nullptr};
 }
 
 }  // namespace octad::cpu::kernels

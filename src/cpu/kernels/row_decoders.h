@@ -26,7 +26,7 @@ OCTAD_INLINE void copy_row_ends(const DotTile& tile, RowEnds& ends) {
 template <class V, DType kDType>
 class Fp8RowDecoder {
  public:
-  static constexpr ColumnOrder kOrder = ColumnOrder::kEvenThenOdd;
+  static constexpr LineOrder kOrder = LineOrder::kEvenThenOdd;
 
   struct Scratch {
     StagedLine lines[2][kDotRows];
@@ -92,7 +92,7 @@ class Fp8RowDecoder {
 template <class V>
 class Int8RowDecoder {
  public:
-  static constexpr ColumnOrder kOrder = ColumnOrder::kPlain;
+  static constexpr LineOrder kOrder = LineOrder::kPlain;
   using Scratch = RowEnds;
 
   OCTAD_INLINE Int8RowDecoder(const DotTile& tile, Scratch& ends) : tile_(tile), ends_(ends) {

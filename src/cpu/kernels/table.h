@@ -9,6 +9,7 @@
 
 #include "cpu/kernels/dot.h"
 #include "cpu/kernels/finish.h"
+#include "cpu/kernels/groups.h"
 #include "cpu/kernels/multiply.h"
 
 namespace octad::cpu::kernels {
@@ -50,13 +51,19 @@ consteval Multiplier tile_kernels() {
   return table;
 }
 
-template <class V, class Tiling, DType kWeights, template <class, int> class Decoder, class RowDecoder>
-consteval Multiplier make_float_multiplier() {
+template <class V, class Tiling, template <class, int> class Decoder>
+consteval Multiplier float_tile_kernels(int exponent) {
   Multiplier table = tile_kernels<Decoder, V, Tiling>();
   table.name = "float32 FMAs";
   table.terms_per_cycle = 2 * V::kLanes;
   table.operand = DType::kFloat32;
-  table.decoder_exponent = decoder_exponent(kWeights);
+  table.decoder_exponent = exponent;
+  return table;
+}
+
+template <class V, class Tiling, DType kWeights, template <class, int> class Decoder, class RowDecoder>
+consteval Multiplier make_float_multiplier() {
+  Multiplier table = float_tile_kernels<V, Tiling, Decoder>(decoder_exponent(kWeights));
   table.dot_order = RowDecoder::kOrder;
   for_each_height<Tiling::kDotTokens>(
       [&]<int kTokens>() { table.dot[kTokens - 1] = float_dot<V, RowDecoder, kTokens>; });
@@ -79,14 +86,17 @@ consteval Multiplier make_integer_multiplier(const char* name, int terms_per_cyc
 
 template <class V, class Tiling>
 consteval Kernels make_table(const RowKernels* rows, decltype(Kernels::interleave) interleave,
-                             const Multiplier* integers, const Multiplier* integer_dots = nullptr) {
+                             const Multiplier* integers, const LevelMultipliers* levels,
+                             const Multiplier* integer_dots = nullptr, const LevelMultipliers* level_dots = nullptr) {
   using enum DType;
   return {rows,
           finish<V>,
           interleave,
+          widen_groups<V>,
           {make_float_multiplier<V, Tiling, kE4M3, Fp8Decoder, Fp8RowDecoder<V, kE4M3>>(),
            make_float_multiplier<V, Tiling, kE4M3Fnuz, Fp8Decoder, Fp8RowDecoder<V, kE4M3Fnuz>>(),
-           make_float_multiplier<V, Tiling, kInt8, Int8Decoder, Int8RowDecoder<V>>(), integers, integer_dots}};
+           make_float_multiplier<V, Tiling, kInt8, Int8Decoder, Int8RowDecoder<V>>(), integers, integer_dots, levels,
+           level_dots}};
 }
 
 }  // namespace octad::cpu::kernels

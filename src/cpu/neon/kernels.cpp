@@ -52,6 +52,6 @@ bool interleave(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* pane
 }  // namespace
 
 constinit const Kernels kKernels =
-    kernels::make_table<Vector, Tiling>(&kRowKernels, interleave, &kIntegers, &kIntegerDots);
+    kernels::make_table<Vector, Tiling>(&kRowKernels, interleave, &kIntegers, &kLevels, &kIntegerDots);
 
 }  // namespace octad::cpu::neon

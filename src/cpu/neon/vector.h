@@ -28,6 +28,10 @@ struct Vector {
   static OCTAD_INLINE Bits truncate(Floats a) { return vreinterpretq_u32_s32(vcvtq_s32_f32(a)); }
   static OCTAD_INLINE Floats swap_neighbours(Floats a) { return vrev64q_f32(a); }
 
+  static OCTAD_INLINE Bits look_up(const uint8_t* table, Bits a) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(a)));
+  }
+
   static OCTAD_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
     asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
   }

@@ -1,0 +1,66 @@
+// `TaskWeights` for a weight-only layer.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.h"
+#include "cpu/plan.h"
+#include "formats/cpu_groups.h"
+
+namespace octad::cpu {
+
+/// Finds codes in their panels, and widens the scales and zero points of several groups at once.
+class TaskGroups {
+ public:
+  TaskGroups(const Kernels& kernels, const GroupedWeights& w, const Plan& plan);
+
+  void start_task(int64_t first_panel, int panels);
+
+  /// Segments come in order of K.
+  void move_to(const Segment& segment) {
+    if (group_of(segment) >= first_group_ + kLoadedGroups) load_groups(group_of(segment));
+  }
+
+  void describe(const Segment& segment, int panel, Tile& tile) const {
+    const int64_t offset = segment.col * col_bytes_;
+    for (int slot = 0; slot < kMaxTilePanels; ++slot)
+      tile.codes[slot] = codes_[(panel + slot) % kMaxTilePanels] + offset;
+    tile.scales = scales_[group_of(segment) - first_group_] + panel * kPanelRows;
+    tile.zeros = zeros_[group_of(segment) - first_group_] + panel * kPanelRows;
+    tile.depth = segment.depth;
+    tile.group_cols = group_cols_;
+    // Further along the panel, or after its end in the one that the next task has in this place.
+    const bool is_near_end = offset + kPrefetchBytes >= layout_.panel_bytes;
+    tile.prefetch_offset_bytes = kPrefetchBytes + (is_near_end ? (plan_.task_panels - 1) * layout_.panel_bytes : 0);
+  }
+
+  [[nodiscard]] RowMask nan_rows(int panel) const { return layout_.nan_rows()[first_panel_ + panel]; }
+
+  /// Multiplies the finished sums of that many tokens.
+  void apply_global_scales(float* sums, int tokens) const;
+
+ private:
+  /// No segment has more, and none reaches across a multiple of this.
+  static constexpr int kLoadedGroups = kFixedPointCols / kLeastGroupCols;
+  static constexpr int64_t kPrefetchBytes = 2048;
+
+  [[nodiscard]] int group_of(const Segment& segment) const { return segment.col >> group_shift_; }
+  void load_groups(int first_group);
+
+  const Kernels& kernels_;
+  const cpu_groups::Layout layout_;
+  const Plan& plan_;
+  int64_t col_bytes_;
+  int group_shift_;
+  int group_cols_;
+
+  int64_t first_panel_ = 0;
+  int panels_ = 0;
+  int first_group_ = 0;
+  const uint8_t* codes_[kMaxTilePanels];
+
+  alignas(kCacheLineBytes) float scales_[kLoadedGroups][kSumsStride];
+  alignas(kCacheLineBytes) uint32_t zeros_[kLoadedGroups][kSumsStride];
+};
+
+}  // namespace octad::cpu
