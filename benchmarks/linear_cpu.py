@@ -1,4 +1,4 @@
-"""Times an 8-bit layer and product on the CPU, beside torch: python benchmarks/linear_cpu.py --help"""
+"""Times a quantized layer and product on the CPU, beside torch: python benchmarks/linear_cpu.py --help"""
 
 import argparse
 import ctypes
@@ -15,17 +15,22 @@ from shapes import CPU_SHAPES, CPU_TOKENS
 from timing import Contender, Timing, copies_for, keep_fastest, measure
 from weights import Weights
 
-PEERS = ["read loop", "torch bf16", "torch fp32", "torch._int_mm", "oneDNN qlinear"]
+PEERS = ["read loop", "torch bf16", "torch fp32", "torch._int_mm", "oneDNN qlinear", "torch int4"]
 RATIOS = [*itertools.product(["octad layer", "octad product"], PEERS), ("octad layer", "octad layer, batch-invariant")]
+
+
+def stored_bytes(w: octad.QTensor) -> int:
+    """Of the codes at their own width, the scales and the zero points."""
+    return w.codes.numel() * w.format.bits // 8 + w.scales.nbytes + (0 if w.zeros is None else w.zeros.nbytes)
 
 
 def read_loops(library: Path, weights: Weights) -> dict[str, Contender]:
     read_bytes = ctypes.CDLL(str(library)).read_bytes
     read_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
-    codes = [w.codes for w in weights.plain]
+    buffers = [torch.ones(stored_bytes(w), dtype=torch.uint8) for w in weights.plain]
 
     def variant(streams: int, ahead: int) -> Contender:
-        return Contender(lambda i: read_bytes(codes[i].data_ptr(), codes[i].numel(), streams, ahead), len(codes))
+        return Contender(lambda i: read_bytes(buffers[i].data_ptr(), len(buffers[i]), streams, ahead), len(buffers))
 
     return {f"read loop {each}": variant(*each) for each in itertools.product((1, 4, 8), (0, 512, 2048))}
 
@@ -56,6 +61,22 @@ def int8_peers(a: octad.QTensor, weights: Weights, expected: Tensor) -> dict[str
     return peers
 
 
+def int4_peer(x: Tensor, weights: Weights, expected: Tensor) -> Contender:
+    """It takes a weight as `(code - 8) * scale + offset`, and both of those in the type of the activations."""
+    w = weights.plain[0]
+    assert w.zeros is not None
+    scales = w.scales.float()
+    groups = torch.stack([scales, (8 - w.zeros.float()) * scales], -1).transpose(0, 1).contiguous().to(x.dtype)
+    codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(w.codes.int(), 1)
+    copies = [(codes.clone(), groups.clone()) for _ in weights.plain]
+
+    def call(i: int) -> Tensor:
+        y: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(x, copies[i][0], w.format.block[1], copies[i][1])
+        return y
+
+    return Contender(call, len(copies), expected, 5e-3)
+
+
 def time_shape(m: int, weights: Weights, read_loop: Path) -> dict[str, Timing]:
     n, k = weights.exact.shape
     x = torch.randn(m, k, dtype=torch.bfloat16)
@@ -75,6 +96,8 @@ def time_shape(m: int, weights: Weights, read_loop: Path) -> dict[str, Timing]:
     else:
         fp32 = [weights.exact.clone() for _ in range(copies_for(4 * n * k))]
         contenders["torch fp32"] = Contender(lambda i: linear(wide, fp32[i]), len(fp32), expected)
+    if weights.scheme.weights.element == "uint4":
+        contenders["torch int4"] = int4_peer(x, weights, expected)
     if m == 1:
         narrow = wide.bfloat16()
         contenders["torch bf16"] = Contender(lambda i: linear(narrow, weights.bf16[i]), copies, expected, 4e-3)
@@ -84,7 +107,7 @@ def time_shape(m: int, weights: Weights, read_loop: Path) -> dict[str, Timing]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scheme", default="fp8-block", help="such as fp8, int8 or int8-block")
+    parser.add_argument("--scheme", default="fp8-block", help="such as fp8, int8, int4, mxfp4 or fp8-weights")
     parser.add_argument("--tokens", nargs="+", type=int, default=CPU_TOKENS, help="the values of M")
     parser.add_argument("--json", type=Path, help="where to write every timing")
     parser.add_argument(
@@ -96,8 +119,9 @@ def main() -> None:
     options = parser.parse_args()
 
     report = Report("cpu", options.json)
+    bits = octad.Scheme(options.scheme).weights.bits
     for n, k in CPU_SHAPES:
-        weights = Weights(n, k, "cpu", copies_for(n * k), options.scheme)
+        weights = Weights(n, k, "cpu", copies_for(n * k * bits // 8), options.scheme)
         for m in options.tokens:
             report.add(m, n, k, time_shape(m, weights, options.read_loop), plan=octad.explain(weights.layers[0], m))
     report.print_times()

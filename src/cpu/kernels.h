@@ -136,7 +136,8 @@ struct Fixing {
   uint16_t token;
 };
 
-/// The packed scales and zero points of some groups of a panel. `zeros` may be null.
+/// The packed scales and zero points of some groups of a panel. `zeros` may be null. There are no more
+/// than a chunk of fixed point can have.
 struct PanelGroups {
   const uint8_t* scales;
   const uint8_t* zeros;

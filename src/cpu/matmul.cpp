@@ -68,20 +68,33 @@ class Worker {
  private:
   void multiply_segment(const Segment& segment) {
     weights_.move_to(segment);
+    // Integer spills must be in before a run ends. Those of fixed point wait until the codes have arrived in L1.
+    const bool spills_last = multiplier_.operand == kFixedPoint;
+    if (multiplier_.add_spills != nullptr && !spills_last) add_spills(segment);
     for (int panel = 0; panel < panels_; panel += plan_.tile_panels) {
       Tile tile;
-      weights_.describe(segment, panel, tile);
-      tile.activations = activations_.words(segment, first_token_);
-      tile.decoded = decoded_;
-      tile.token_scales = activations_.token_scales(segment, first_token_);
-      tile.token_scale_stride = static_cast<int>(pass_.out.rows);
-      tile.sums = sums_ + panel * kPanelRows;
-      tile.carried = carried_ + panel * kPanelRows;
-      if (panel == 0 && multiplier_.add_spills != nullptr) {
-        multiplier_.add_spills(tile, activations_.spills(segment, first_token_, tokens_, panels_));
-      }
+      describe(segment, panel, tile);
       multiply_tile(tile);
     }
+    if (spills_last) add_spills(segment);
+  }
+
+  OCTAD_INLINE void describe(const Segment& segment, int panel, Tile& tile) {
+    weights_.describe(segment, panel, tile);
+    tile.activations = activations_.words(segment, first_token_);
+    tile.decoded = decoded_;
+    tile.token_scales = activations_.token_scales(segment, first_token_);
+    tile.token_scale_stride = static_cast<int>(pass_.out.rows);
+    tile.sums = sums_ + panel * kPanelRows;
+    tile.carried = carried_ + panel * kPanelRows;
+  }
+
+  void add_spills(const Segment& segment) {
+    const Spills spills = activations_.spills(segment, first_token_, tokens_, panels_);
+    if (spills.begin == spills.end) return;
+    Tile tile;
+    describe(segment, 0, tile);
+    multiplier_.add_spills(tile, spills);
   }
 
   void multiply_tile(Tile& tile) const {

@@ -145,38 +145,60 @@ void move_one(T& plain, T& packed) {
   (kPacks ? packed : plain) = kPacks ? plain : packed;
 }
 
-// With the zero points. Of the rows that share a scale, only the first unpacks it.
+// A panel's rows that have a scale to move, and their rows of blocks. Of those that share one, the first unpacks it.
+struct ScaledRows {
+  ScaledRows(const Repacking& r, int64_t panel, bool packs) {
+    for (int64_t row = panel * kPanelRows; row < std::min((panel + 1) * kPanelRows, r.packed.rows); ++row) {
+      if (!packs && row != 0 && r.plain.block_row(row) == r.plain.block_row(row - 1)) continue;
+      in_panel[count] = row % kPanelRows;
+      block_row[count++] = r.plain.block_row(row);
+    }
+  }
+
+  int count = 0;
+  int64_t in_panel[kPanelRows];
+  int64_t block_row[kPanelRows];
+};
+
+// Scales or zero points, as they are. By value: a store of bytes may alias anything.
 template <class Bits, bool kPacks>
+void move_grid(const Repacking& r, const ScaledRows& rows, int64_t groups, const Matrix plain, void* to) {
+  auto* packed = static_cast<Bits*>(to);
+  const int count = rows.count;
+  for (int64_t group = 0; group < groups; ++group, packed += kPanelRows) {
+    Bits* column = plain.at<Bits>(0, r.order.block(group, r.packed.group_cols));
+    for (int i = 0; i < count; ++i)
+      move_one<Bits, kPacks>(column[rows.block_row[i] * plain.row_stride], packed[rows.in_panel[i]]);
+  }
+}
+
+template <bool kPacks>
 void move_scales(const Repacking& r, const Layout& layout, int64_t panel) {
-  const QuantizedStack plain = r.plain;
+  const ScaledRows rows(r, panel, kPacks);
+  const ScaleGrid& plain = r.plain.scales;
   const ScaleGrid packed = layout.scales(panel);
+  const int bytes = r.packed.scale_bytes();
   uint8_t* zeros = layout.zeros(panel);
-  const int64_t first_row = panel * kPanelRows;
-  const int64_t rows = std::min<int64_t>(kPanelRows, r.packed.rows - first_row);
-  if (kPacks && rows < kPanelRows) {
-    memset(packed.data, 0, layout.groups * kPanelRows * sizeof(Bits));
+  if (kPacks && rows.count < kPanelRows) {
+    memset(packed.data, 0, layout.groups * kPanelRows * bytes);
     if (zeros != nullptr) memset(zeros, 0, layout.groups * kPanelRows);
   }
-  int64_t block_rows[kPanelRows];
-  for (int64_t row = 0; row < rows; ++row) {
-    block_rows[row] = plain.block_row(first_row + row);
-    if (!kPacks && first_row + row != 0 && block_rows[row] == plain.block_row(first_row + row - 1))
-      block_rows[row] = -1;
+  if (zeros != nullptr) move_grid<uint8_t, kPacks>(r, rows, layout.groups, r.plain.zeros, zeros);
+  if (plain.dtype == packed.dtype && plain.layout == ScaleLayout::kStrided) {
+    const auto move = bytes == 4   ? move_grid<uint32_t, kPacks>
+                      : bytes == 2 ? move_grid<uint16_t, kPacks>
+                                   : move_grid<uint8_t, kPacks>;
+    return move(r, rows, layout.groups,
+                {plain.data, plain.dtype, plain.rows, plain.cols, plain.row_stride, plain.col_stride}, packed.data);
   }
   for (int64_t group = 0; group < layout.groups; ++group) {
     const int64_t block = r.order.block(group, r.packed.group_cols);
-    for (int64_t row = 0, slot = group * kPanelRows; row < rows; ++row, ++slot) {
-      const int64_t down = block_rows[row];
-      if (down < 0) continue;
-      if (plain.scales.dtype == packed.dtype && (kPacks || plain.scales.layout == ScaleLayout::kStrided)) {
-        move_one<Bits, kPacks>(static_cast<Bits*>(plain.scales.data)[plain.scales.offset(0, down, block)],
-                               static_cast<Bits*>(packed.data)[slot]);
-      } else if constexpr (kPacks) {
-        packed.store(0, row, group, plain.scales.load(0, down, block));
+    for (int i = 0; i < rows.count; ++i) {
+      if constexpr (kPacks) {
+        packed.store(0, rows.in_panel[i], group, plain.load(0, rows.block_row[i], block));
       } else {
-        plain.scales.store(0, down, block, packed.load(0, row, group));
+        plain.store(0, rows.block_row[i], block, packed.load(0, rows.in_panel[i], group));
       }
-      if (zeros != nullptr) move_one<uint8_t, kPacks>(*plain.zeros.at<uint8_t>(down, block), zeros[slot]);
     }
   }
 }
@@ -188,15 +210,12 @@ void repack(const Repacking& r) {
   const auto codes = r.packed.coding == kE4M3    ? move_codes<kE4M3, kPacks>
                      : r.packed.coding == kUInt8 ? move_codes<kUInt8, kPacks>
                                                  : move_codes<kUInt4, kPacks>;
-  const auto scales = r.packed.scale_bytes() == 4   ? move_scales<uint32_t, kPacks>
-                      : r.packed.scale_bytes() == 2 ? move_scales<uint16_t, kPacks>
-                                                    : move_scales<uint8_t, kPacks>;
   const int threads = threads_for(kCyclesPerCode * static_cast<double>(r.packed.rows * r.packed.cols));
   parallel_for(layout.panels, threads, [&](int64_t begin, int64_t end) {
     for (int64_t panel = begin; panel < end; ++panel) {
       const RowMask nan_rows = codes(r, layout, panel);
       if constexpr (kPacks) layout.nan_rows()[panel] = nan_rows;
-      scales(r, layout, panel);
+      move_scales<kPacks>(r, layout, panel);
     }
   });
   if constexpr (kPacks) std::fill_n(layout.global_scales(), layout.panels * kPanelRows, 1.0f);

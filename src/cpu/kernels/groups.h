@@ -16,6 +16,14 @@ OCTAD_INLINE typename V::Floats widen_e8m0(typename V::Bits codes) {
   return as_floats<V>(codes << 23 | (is_extreme & 1U << 22));
 }
 
+/// Scales as the float16 of `stage_e4m3`, but in order and with their NaNs. The compiler vectorizes it.
+OCTAD_INLINE void stage_e4m3_scales(const uint8_t* __restrict codes, int count, uint16_t* __restrict halves) {
+  for (int i = 0; i < count; ++i) {
+    const auto half = static_cast<uint16_t>(static_cast<int8_t>(codes[i]) * 128 & 0xbf80);
+    halves[i] = (half & 0x3f80) == 0x3f80 ? 0xffff : half;
+  }
+}
+
 /// `Kernels::widen_groups`.
 template <class V>
 void widen_groups(const PanelGroups& from, float* scales, uint32_t* zeros) {
@@ -28,15 +36,18 @@ void widen_groups(const PanelGroups& from, float* scales, uint32_t* zeros) {
       }
     }
   };
-  const auto widen = [&]<DType kDType>() {
-    for_each_vector(scales, [&](int64_t i) { return load_elements<V, kDType>(groups.scales, i); });
-  };
   if (groups.dtype == DType::kUInt8) {
     for_each_vector(scales, [&](int64_t i) { return widen_e8m0<V>(V::load_uint8(groups.scales + i)); });
   } else if (groups.dtype == DType::kE4M3) {
-    widen.template operator()<DType::kE4M3>();
+    uint16_t halves[kFixedPointCols / kLeastGroupCols * kPanelRows];
+    stage_e4m3_scales(groups.scales, groups.count * kPanelRows, halves);
+    keep_in_memory(halves);
+    constexpr float kFactor = 1 << decoder_exponent(DType::kE4M3);
+    for_each_vector(scales, [&](int64_t i) { return V::load_float16(halves + i) * kFactor; });
   } else {
-    with_float_dtype(groups.dtype, widen);
+    with_float_dtype(groups.dtype, [&]<DType kDType>() {
+      for_each_vector(scales, [&](int64_t i) { return load_elements<V, kDType>(groups.scales, i); });
+    });
   }
   if (groups.zeros != nullptr) for_each_vector(zeros, [&](int64_t i) { return V::load_uint8(groups.zeros + i); });
 }
