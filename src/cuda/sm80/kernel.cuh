@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(G::kThreads, G::kBlocksPerSm) tiled_product(co
   } else if constexpr (G::kHasRuns) {
     multiply_tile<G, false, Total>(totals, p, loader, reader, shared);
   }
-  // The stages beyond K are still being cleared.
+  // The stages beyond K are still being cleared, and a wait would miss the part of the last that is in no group yet.
+  ptx::commit_copies();
   ptx::wait_for_copies<0>();
   if constexpr (G::kSplits > 1) add_splits<G, Total>(totals, shared);
   if constexpr (G::kHasUnits) reader.finish(totals, shared);
