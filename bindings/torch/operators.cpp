@@ -226,14 +226,19 @@ Operand allocate_product(Shape a, int64_t n, DType dtype, Device device) {
   return allocate(shape.shape(), dtype, device);
 }
 
-/// `a` holds floats if it has no scales.
+/// `a` holds floats if it has no scales. Neither has the layout per expert, whose arguments would slow every call.
 struct Factors {
-  using Arguments = Run<Tensor, OptionalTensor, Encoding, Quantized, OptionalTensor, bool>;
+  using Arguments =
+      Run<Tensor, OptionalTensor, int64_t, int64_t, Tensor, Tensor, int64_t, int64_t, OptionalTensor, bool>;
 
   Tensor a;
   OptionalTensor a_scales;
-  Encoding a_encoding;
-  Quantized w;
+  int64_t a_format;
+  int64_t a_layout;
+  Tensor w;
+  Tensor w_scales;
+  int64_t w_format;
+  int64_t w_layout;
   OptionalTensor bias;
   bool batch_invariant;
 };
@@ -243,21 +248,27 @@ constexpr Argument kW{"matmul", "w"};
 
 void matmul_out(const Factors& factors, const Tensor& out) {
   Temporaries temporaries;
-  const QuantizedView w = factors.w.readable(kW, temporaries);
+  const auto quantized = [&](const Argument& argument, const TensorView& codes, const Tensor& scales, int64_t format,
+                             int64_t layout) {
+    return QuantizedView{codes, temporaries.readable(argument.scales(), scales), format_of(format),
+                         static_cast<ScaleLayout>(layout)};
+  };
+  const QuantizedView w =
+      quantized(kW, temporaries.readable(kW.codes(), factors.w), factors.w_scales, factors.w_format, factors.w_layout);
   const TensorView a = temporaries.readable_rows(kA, factors.a);
   MatmulArgs args{.a = a,
                   .w = w,
                   .out = view_of({"matmul", "out"}, out),
                   .bias = temporaries.readable({"matmul", "bias"}, factors.bias)};
-  if (factors.a_scales) args.a = factors.a_encoding.of(kA, a, temporaries.readable(kA.scales(), *factors.a_scales));
+  if (factors.a_scales) args.a = quantized(kA, a, *factors.a_scales, factors.a_format, factors.a_layout);
   ops::matmul(args, context_on(w.codes.device, factors.batch_invariant), temporaries.workspace_on(w.codes.device));
 }
 
 Tensor matmul(const Factors& factors, ScalarType out_dtype) {
-  const Shape w = shape_of(kW, factors.w.codes);
+  const Shape w = shape_of(kW, factors.w);
   if (w.size() != 2) kW.refuse("shape [N, K]", ops::describe(w));
   const Operand out = allocate_product(shape_of(kA, factors.a), w[0], dtype_of({"matmul", "out_dtype"}, out_dtype),
-                                       device_of(kW, factors.w.codes));
+                                       device_of(kW, factors.w));
   matmul_out(factors, out.tensor);
   return out.tensor;
 }
@@ -306,8 +317,9 @@ STABLE_TORCH_LIBRARY(octad, library) {
   const std::string rule =
       "Tensor? scale, Tensor? scale_floor, float? amax_floor, float? amax_cap, bool truncate, bool skip_non_finite, "
       "Tensor? row_counts";
-  const std::string factors = "Tensor a, Tensor? a_scales, " + Encoding::schema("a") + ", " + Quantized::schema("w") +
-                              ", Tensor? bias, bool batch_invariant";
+  const std::string factors =
+      "Tensor a, Tensor? a_scales, int a_format, int a_layout, Tensor w, Tensor w_scales, int w_format, int w_layout, "
+      "Tensor? bias, bool batch_invariant";
   const std::string packed = " packed, int rows, int cols, int format";
   define("quantize(Tensor x, int format) -> (Tensor, Tensor)");
   define("quantize_with(Tensor x, " + producer + ", " + rule + ", " + Encoding::schema("out") +

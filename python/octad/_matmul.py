@@ -21,18 +21,18 @@ def matmul(
     The result has `out_dtype`, or else the dtype of `out`, or else that of `a`: bfloat16 if `a` is quantized.
     """
     if isinstance(a, QTensor):
-        left: tuple[object, ...] = a._arguments()
+        left: tuple[object, ...] = _as_factor(a)
         default_dtype = torch.bfloat16
     else:
         check_tensor("matmul", "a", a)
-        left, default_dtype = (a, None, _native.NO_FORMAT, 0, None, None), a.dtype
+        left, default_dtype = (a, None, _native.NO_FORMAT, 0), a.dtype
     check_type("matmul", "w", w, QTensor, "a QTensor")
     if bias is not None:
         check_tensor("matmul", "bias", bias)
     if out_dtype is not None:
         check_dtype("matmul", "out_dtype", out_dtype)
 
-    operands = (*left, *w._arguments(), bias, _mode.batch_invariant)
+    operands = (*left, *_as_factor(w), bias, _mode.batch_invariant)
     if out is None:
         return _ops.matmul(*operands, default_dtype if out_dtype is None else out_dtype)
     check_tensor("matmul", "out", out)
@@ -41,3 +41,8 @@ def matmul(
     _ops.matmul_out(*operands, out)
     _ops.note_writes(out)
     return out
+
+
+def _as_factor(q: QTensor) -> tuple[object, ...]:
+    """The operators take no offsets of experts, and the core would convert such scales too."""
+    return (q if q._offsets is None else q.to(scale_layout="row"))._arguments()[:4]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from octad import _native
 from octad._checks import check_device
@@ -38,9 +39,12 @@ def _operator(
 
     torch.library.register_fake(f"octad::{name}", fake, lib=_library)
 
+    # What calling the operator calls in turn. torch.compile knows only the operator itself.
+    direct = getattr(operator, "_op", operator)
+
     def call(*arguments: object) -> Any:
         try:
-            return operator(*arguments)
+            return (operator if is_dynamo_compiling() else direct)(*arguments)
         except RuntimeError as error:
             # Older versions of torch turn the core's ArgumentError into ValueError, newer ones into RuntimeError.
             if _REFUSAL.match(str(error)):

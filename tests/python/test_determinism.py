@@ -51,8 +51,7 @@ def test_nor_does_it_in_another_scheme(fast_backend, format):
 
 
 @pytest.mark.parametrize("width", [576, 7168])
-@pytest.mark.usefixtures("batch_invariant")
-def test_nor_does_a_normed_row(fast_backend, width):
+def test_a_normed_row_never_does(fast_backend, width):
     x = operands.floats(700, width, device=fast_backend.device, dtype=torch.float32)
     normed, q = octad.rms_norm(x, x[0]), octad.rms_norm_quantize(x, x[0], GROUPS)
     for m in (1, 33):

@@ -15,7 +15,8 @@ from reference import SCHEMES
 pytestmark = pytest.mark.slow
 
 WINDOWS = 4
-MOST_CHANGE = {"fp8-block": 0.03, "fp8": 0.03, "fp8-tensor": 0.03, "int8": 0.03, "int8-block": 0.03}
+# A scale that spans a row or more lets an outlier cost many values their precision.
+MOST_CHANGE = {"fp8-block": 0.03, "int8-block": 0.03, "fp8": 0.05, "fp8-tensor": 0.05, "int8": 0.05}
 
 
 @torch.inference_mode()
