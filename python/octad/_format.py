@@ -53,7 +53,7 @@ class Format:
 def as_format(operation: str, argument: str, value: object) -> Format:
     if not isinstance(value, (Format, str)):  # A tuple, since torch 2.9 cannot trace a union.
         refuse(operation, argument, "a format such as 'e4m3:1x128'", type(value).__name__)
-    return Format(value)
+    return value if isinstance(value, Format) else Format(value)
 
 
 def handle_of(format: Format | None) -> int:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from octad import _mode, _native, _ops
 from octad._checks import check_dtype, check_tensor, check_type
+from octad._format import handle_of
+from octad._layout import LAYOUTS
 from octad._qtensor import QTensor
 
 
@@ -45,4 +47,6 @@ def matmul(
 
 def _as_factor(q: QTensor) -> tuple[object, ...]:
     """The operators take no offsets of experts, and the core would convert such scales too."""
-    return (q if q._offsets is None else q.to(scale_layout="row"))._arguments()[:4]
+    if q._offsets is not None:
+        q = q.to(scale_layout="row")
+    return q._codes, q._scales, handle_of(q._format), LAYOUTS[q._scale_layout]

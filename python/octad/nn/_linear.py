@@ -92,20 +92,26 @@ class Linear(torch.nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        check_tensor("Linear", "x", x)
-        # `self.bias` would go through Module.__getattr__, which costs a tenth of this whole call.
-        return _ops.linear(
-            x,
-            self._packed,
-            self.out_features,
-            self.in_features,
-            self._weights_handle,
-            self._parameters["bias"],
-            self._activations_handle,
-            self._input_scale,
-            self._amax_cap,
-            _mode.batch_invariant,
-        )
+        # A good call need not pay for the whole check: the operator refuses the rest too, if less clearly.
+        if not isinstance(x, Tensor) or x.layout is not torch.strided:
+            check_tensor("Linear", "x", x)
+        try:
+            # `self.bias` would go through Module.__getattr__, which costs a tenth of this whole call.
+            return _ops.linear(
+                x,
+                self._packed,
+                self.out_features,
+                self.in_features,
+                self._weights_handle,
+                self._parameters["bias"],
+                self._activations_handle,
+                self._input_scale,
+                self._amax_cap,
+                _mode.batch_invariant,
+            )
+        except (RuntimeError, ValueError):
+            check_tensor("Linear", "x", x)
+            raise
 
     def load(self, weight: QTensor) -> None:
         """Writes new codes and scales, from any device, into the same memory: a captured CUDA graph sees them."""
