@@ -1,6 +1,7 @@
 #include "cpu/task_weights.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "cpu/kernels/common.h"
 #include "cpu/panels.h"
@@ -12,42 +13,37 @@ namespace octad::cpu {
 void TaskWeights::start_task(int64_t first_panel, int panels) {
   first_panel_ = first_panel;
   panels_ = panels;
+  first_col_ = 0;
   end_col_ = 0;
   end_block_ = 0;
   std::fill_n(nan_rows_, kMaxTilePanels, 0);
-  if (w_.packing == Packing::kCpuPanels && w_.values.cols != 0) {
-    std::copy_n(packed_nan_rows(w_.values) + first_panel, panels, nan_rows_);
-  }
-}
-
-void TaskWeights::find_codes(const Segment& segment) {
   const Matrix& codes = w_.values;
-  const int64_t cols = std::max(segment.depth, kBlockSize);
-  first_col_ = segment.col;
-  end_col_ = first_col_ + cols;
-  if (w_.packing == Packing::kCpuPanels) {
-    // As many columns further along the panel, or after its last ones the first that the next task has in this place.
-    const int64_t ahead = end_col_ < codes.cols
-                              ? cols * kPanelRows
-                              : plan_.task_panels * cpu_panels::panel_bytes(codes.cols) - first_col_ * kPanelRows;
-    std::fill_n(prefetch_offset_bytes_, kMaxTilePanels, ahead);
-    for (int panel = 0; panel < panels_; ++panel) codes_[panel] = packed_panel(codes, first_panel_ + panel, first_col_);
-  } else {
-    end_col_ = std::min(end_col_, round_up(codes.cols, cpu_panels::kColMultiple));
-    for (int panel = 0; panel < panels_; ++panel) {
-      uint8_t* to = gathered_ + panel * (end_col_ - first_col_) * kPanelRows;
-      const Matrix from = window(codes, (first_panel_ + panel) * kPanelRows, first_col_, kPanelRows, cols);
-      nan_rows_[panel] |= gather_panel(&kernels_, from, to);
-      codes_[panel] = to;
-      if (panel % plan_.tile_panels == 0) prefetch_offset_bytes_[panel] = gathered_prefetch_offset(panel);
-    }
-  }
-  // Past the last panel a tile repeats the first one. Those sums are never stored.
-  std::fill(codes_ + panels_, codes_ + kMaxTilePanels, codes_[0]);
+  if (w_.packing != Packing::kCpuPanels || codes.cols == 0) return;
+  end_col_ = round_up(codes.cols, cpu_panels::kColMultiple);
+  std::copy_n(packed_nan_rows(codes) + first_panel, panels, nan_rows_);
+  for (int panel = 0; panel < panels; ++panel) codes_[panel] = packed_panel(codes, first_panel + panel, 0);
+  repeat_first_panel();
 }
 
-// As much of the next task's rows as this is of its own. They come in the order they lie in: memory is slow to give a
-// little of each of many rows.
+// For the tile that reaches past the last one. Those sums are never stored.
+void TaskWeights::repeat_first_panel() { std::fill(codes_ + panels_, std::end(codes_), codes_[0]); }
+
+void TaskWeights::gather_codes(const Segment& segment) {
+  const Matrix& codes = w_.values;
+  first_col_ = segment.col;
+  end_col_ = std::min(first_col_ + std::max(segment.depth, kBlockSize), round_up(codes.cols, cpu_panels::kColMultiple));
+  const int64_t cols = end_col_ - first_col_;
+  for (int panel = 0; panel < panels_; ++panel) {
+    uint8_t* to = gathered_ + panel * cols * kPanelRows;
+    const Matrix from = window(codes, (first_panel_ + panel) * kPanelRows, first_col_, kPanelRows, cols);
+    nan_rows_[panel] |= gather_panel(&kernels_, from, to);
+    codes_[panel] = to;
+  }
+  repeat_first_panel();
+}
+
+// As much of the next task's rows as the gathered columns are of its own. They come in the order they lie in: memory is
+// slow to give a little of each of many rows.
 int64_t TaskWeights::gathered_prefetch_offset(int panel) const {
   const Matrix& codes = w_.values;
   const int64_t done = (first_col_ * plan_.task_panels + panel * (end_col_ - first_col_)) * kPanelRows;
@@ -69,11 +65,15 @@ void TaskWeights::load_scales(int first_block) {
   if (first_block == 0) find_scales();
   const int64_t stride = w_.scales.col_stride;
   const int64_t offset = first_block * stride;
-  const int blocks =
-      rows_share_scales_ ? 1 : static_cast<int>(std::min<int64_t>(kLoadedBlocks, w_.scales.cols - first_block));
   first_block_ = first_block;
-  end_block_ = first_block + blocks;
-  if (rows_share_scales_) return std::fill(scales_[0], scales_[0] + kSumsStride, float{first_scales_[0][offset]});
+  end_block_ = static_cast<int>(std::min<int64_t>(first_block + int64_t{kLoadedBlocks}, w_.scales.cols));
+  const int blocks = end_block_ - first_block;
+  if (rows_share_scales_) {
+    for (int block = 0; block < blocks; ++block) {
+      std::fill_n(scales_[block], plan_.task_panels * kPanelRows, float{first_scales_[0][offset + block * stride]});
+    }
+    return;
+  }
 
   // Each row's next scales, or after its last ones the first that the next task has in this place.
   const int rows = plan_.task_panels * kPanelRows;

@@ -1,6 +1,7 @@
 // The weights of one task of a product as its kernels read them, for segment after segment.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cpu/kernels.h"
@@ -20,7 +21,7 @@ class TaskWeights {
 
   /// Segments come in order of K.
   void move_to(const Segment& segment) {
-    if (segment.col + segment.depth > end_col_) find_codes(segment);
+    if (segment.col + segment.depth > end_col_) gather_codes(segment);
     if (segment.w_block >= end_block_) load_scales(segment.w_block);
   }
 
@@ -31,7 +32,8 @@ class TaskWeights {
     }
     tile.scales = scales_[segment.w_block - first_block_] + panel * kPanelRows;
     tile.depth = segment.depth;
-    tile.prefetch_offset_bytes = prefetch_offset_bytes_[panel];
+    tile.prefetch_offset_bytes =
+        w_.packing == Packing::kCpuPanels ? packed_prefetch_offset(segment) : gathered_prefetch_offset(panel);
   }
 
   /// The rows that hold a NaN: of unpacked weights, only in the segments so far.
@@ -40,7 +42,14 @@ class TaskWeights {
  private:
   static constexpr int kLoadedBlocks = kCacheLineBytes / sizeof(float);
 
-  void find_codes(const Segment& segment);
+  // As far along the panel as a segment is deep, or near its end into the panel that the next task has in this place.
+  [[nodiscard]] int64_t packed_prefetch_offset(const Segment& segment) const {
+    const int64_t ahead = std::max(segment.depth, kBlockSize);
+    return (segment.col + ahead < end_col_ ? ahead : plan_.task_panels * end_col_ - segment.col) * kPanelRows;
+  }
+
+  void repeat_first_panel();
+  void gather_codes(const Segment& segment);
   [[nodiscard]] int64_t gathered_prefetch_offset(int panel) const;
   void find_scales();
   void load_scales(int first_block);
@@ -57,7 +66,6 @@ class TaskWeights {
   int64_t first_col_ = 0;
   int64_t end_col_ = 0;
   const uint8_t* codes_[kMaxTilePanels];
-  int64_t prefetch_offset_bytes_[kMaxTilePanels];
 
   // Of each row of the task, or only of the first if they are all the same.
   const float* first_scales_[kSumsStride];
