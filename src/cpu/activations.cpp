@@ -68,6 +68,7 @@ Activations::Activations(const RowKernels* kernels, const Product& product, cons
       order_(plan.method == Method::kDot ? multiplier_.dot_order : ColumnOrder::kPlain),
       weight_offset_(plan.method == Method::kDot ? multiplier_.dot_weight_offset : multiplier_.weight_offset),
       spills_codes_(multiplier_.add_spills != nullptr && plan.method != Method::kDot),
+      tries_subnormals_(plan.tries_subnormals),
       count_(count),
       tokens_(plan.pass_tokens),
       end_(reinterpret_cast<uintptr_t>(workspace)),
@@ -136,7 +137,7 @@ int Activations::choose_excess(int64_t token, uint32_t amax_bits) const {
   return excess;
 }
 
-void Activations::convert_to_floats(int64_t row, int64_t token) const {
+void Activations::convert_to_floats(int64_t row, int64_t token) {
   uint32_t amax_bits = 0;
   for (const Segment& segment : segments()) {
     auto* to = static_cast<float*>(clear_padding(segment, token));
@@ -147,7 +148,13 @@ void Activations::convert_to_floats(int64_t row, int64_t token) const {
     }
     kernels_->raise_amax(words(segment, token), DType::kFloat32, segment.words, &amax_bits);
   }
-  const float factor = power_of_two(multiplier_.decoder_exponent - choose_excess(token, amax_bits));
+  int exponent = multiplier_.decoder_exponent - choose_excess(token, amax_bits);
+  if (tries_subnormals_) {
+    const int raised = exponent + kSubnormalExponent;
+    suit_subnormals_ = exponent == multiplier_.decoder_exponent && amax_bits < float_bits(power_of_two(128 - raised));
+    if (suit_subnormals_) exponent = raised;
+  }
+  const float factor = power_of_two(exponent);
   for (const Segment& segment : segments()) {
     Word* values = words(segment, token);
     kernels_->convert(values, DType::kFloat32, values, DType::kFloat32, segment.words, factor);
@@ -155,7 +162,7 @@ void Activations::convert_to_floats(int64_t row, int64_t token) const {
   }
 }
 
-void Activations::convert_bfloat16(int64_t row, int64_t token) const {
+void Activations::convert_bfloat16(int64_t row, int64_t token) {
   uint32_t amax_bits = 0;
   for (int64_t col = 0; col < a_.values.cols; col += kBlockSize) {
     uint16_t staging[kBlockSize];
@@ -169,7 +176,7 @@ void Activations::convert_bfloat16(int64_t row, int64_t token) const {
   }
 }
 
-void Activations::convert_codes(int64_t row, int64_t token) const {
+void Activations::convert_codes(int64_t row, int64_t token) {
   uint32_t amax_bits = 0;
   for (const Segment& segment : segments()) {
     amax_bits = std::max(amax_bits, float_bits(*a_.scale_at(row, segment.a_block)) & kFloatMagnitudeMask);

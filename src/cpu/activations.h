@@ -48,6 +48,9 @@ class Activations {
   /// With the members that do not concern the weights or the sums.
   [[nodiscard]] DotTile dot_tile() const;
 
+  /// Whether the only token is as `Multiplier::subnormal` needs it.
+  [[nodiscard]] bool suit_subnormals() const { return suit_subnormals_; }
+
   /// What turns a token's sums into its results.
   [[nodiscard]] float factor(int64_t token) const { return factors_[token]; }
 
@@ -66,9 +69,9 @@ class Activations {
   void* clear_padding(const Segment& segment, int64_t token) const;
   void convert_run(int64_t row, int64_t first, int64_t end, void* to, float factor) const;
   int choose_excess(int64_t token, uint32_t amax_bits) const;
-  void convert_to_floats(int64_t row, int64_t token) const;
-  void convert_bfloat16(int64_t row, int64_t token) const;
-  void convert_codes(int64_t row, int64_t token) const;
+  void convert_to_floats(int64_t row, int64_t token);
+  void convert_bfloat16(int64_t row, int64_t token);
+  void convert_codes(int64_t row, int64_t token);
   void find_spills(const Segment& segment) const;
 
   const RowKernels* kernels_;
@@ -77,6 +80,8 @@ class Activations {
   ColumnOrder order_;
   int weight_offset_;
   bool spills_codes_;
+  bool tries_subnormals_;
+  bool suit_subnormals_ = false;
   SegmentCount count_;
   int64_t tokens_;
 

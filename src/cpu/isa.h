@@ -20,6 +20,9 @@ bool processor_runs(Isa isa);
 /// Whether it also has int8 dot products: AVX-512 VNNI, or Arm's `sdot`.
 bool processor_has_dot_products();
 
+/// Whether it is known to multiply subnormal floats as fast as normal ones.
+bool processor_multiplies_subnormals();
+
 /// Asks the operating system to let this process use AMX's registers, and says whether it may.
 bool enable_matrix_registers();
 

@@ -33,6 +33,9 @@ constexpr int kMaxDecodedPanels = 2;
 /// Elements from one token's sums to the next one's.
 constexpr int kSumsStride = kMaxTilePanels * kPanelRows;
 
+/// The difference between the exponent biases of float32 and float16.
+constexpr int kSubnormalExponent = 112;
+
 /// A matrix register has this many rows of this many words.
 constexpr int kMatrixSide = 16;
 
@@ -150,6 +153,11 @@ struct Multiplier {
   /// By the number of tokens less one: kernels that decode `Tile::codes` in registers.
   TileKernel streaming[kMaxTileTokens];
   int streaming_tokens;
+
+  /// If set, a faster `streaming[0]` for `processor_multiplies_subnormals`. Its weights are smaller, and its
+  /// activations larger, by 2 to the power `kSubnormalExponent`. So its products are the same, if the activations have
+  /// the room.
+  void (*subnormal)(const Tile& tile);
 
   /// Likewise, and all of one width. The first also fill `Tile::decoded`; the rest read that in place of the codes.
   TileKernel blocked_first[kMaxTileTokens];

@@ -79,6 +79,7 @@ class Worker {
   }
 
   void multiply_tile(Tile& tile) const {
+    if (activations_.suit_subnormals()) return multiplier_.subnormal(tile);
     if (plan_.method == Method::kStreaming) return multiplier_.streaming[tokens_ - 1].run(tile);
     if (plan_.method == Method::kMatrix) return multiplier_.matrix(tile, tokens_);
 
@@ -174,7 +175,7 @@ void run_pass(const Pass& pass) {
 }
 
 Choices choices_here(Isa isa, const Product& product) {
-  return choices_for(isa, product, processor_has_dot_products());
+  return choices_for(isa, product, {processor_has_dot_products(), processor_multiplies_subnormals()});
 }
 
 Plan plan_for(Isa isa, const Product& product, const Context& context) {

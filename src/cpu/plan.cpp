@@ -53,10 +53,11 @@ bool suits_matrices(const Product& product) {
 
 }  // namespace
 
-Choices choices_for(Isa isa, const Product& product, bool has_dot_products) {
+Choices choices_for(Isa isa, const Product& product, Abilities abilities) {
+  const Multiplier* vector = pick(kernels_of(isa)->multipliers, product, abilities.has_dot_products);
   const Multipliers* matrix = matrix_multipliers_of(isa);
-  return {pick(kernels_of(isa)->multipliers, product, has_dot_products),
-          matrix != nullptr && suits_matrices(product) ? pick(*matrix, product, false) : nullptr};
+  return {vector, matrix != nullptr && suits_matrices(product) ? pick(*matrix, product, false) : nullptr,
+          abilities.multiplies_subnormals && vector->subnormal != nullptr};
 }
 
 Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant) {
@@ -69,7 +70,7 @@ Plan make_plan(const Choices& choices, const Product& product, bool batch_invari
   }
   if (tokens <= vector->streaming_tokens) {
     const int panels = vector->streaming[tokens - 1].panels;
-    return {vector, Method::kStreaming, 1, tokens, tokens, panels, panels};
+    return {vector, Method::kStreaming, 1, tokens, tokens, panels, panels, tokens == 1 && choices.has_subnormal};
   }
   if (may_reorder && choices.matrix != nullptr) {
     return {choices.matrix, Method::kMatrix, 1, tokens, tokens, kMaxTilePanels, kMaxDecodedPanels};

@@ -36,6 +36,8 @@ struct Plan {
   int task_panels;
   /// Panels in one call of a kernel.
   int tile_panels;
+  /// Whether the only token takes `Multiplier::subnormal` if its values allow.
+  bool tries_subnormals = false;
 };
 
 /// The kernels that a product may take.
@@ -43,9 +45,16 @@ struct Choices {
   const Multiplier* vector;
   /// Null if the instruction set has none for these operands.
   const Multiplier* matrix;
+  bool has_subnormal;
 };
 
-Choices choices_for(Isa isa, const Product& product, bool has_dot_products);
+/// What isa.h says of a processor.
+struct Abilities {
+  bool has_dot_products;
+  bool multiplies_subnormals;
+};
+
+Choices choices_for(Isa isa, const Product& product, Abilities abilities);
 
 /// The plan for one thread. The workspace follows from it.
 Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant);

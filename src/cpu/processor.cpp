@@ -69,6 +69,14 @@ bool processor_has_dot_products() {
 #endif
 }
 
+bool processor_multiplies_subnormals() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amdfam19h");
+#else
+  return false;
+#endif
+}
+
 bool enable_matrix_registers() {
   static const bool is_permitted = request_matrix_registers();
   return is_permitted;

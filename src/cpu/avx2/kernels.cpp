@@ -1,3 +1,4 @@
+#include "cpu/avx2/subnormal_decoder.h"
 #include "cpu/avx2/vector.h"
 #include "cpu/kernels/table.h"
 #include "cpu/x86/interleave.h"
@@ -15,7 +16,12 @@ struct Tiling {
 
 }  // namespace
 
-constinit const Kernels kKernels =
-    kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>, &kIntegers);
+constinit const Kernels kKernels = []() consteval {
+  Kernels table = kernels::make_table<Vector, Tiling>(&kRowKernels, x86::interleave<Vector>, &kIntegers);
+  table.multipliers.e4m3.subnormal = kernels::multiply<SubnormalDecoder<Tiling::kStreamingPanels[0]>, 1>;
+  table.multipliers.fnuz.subnormal = table.multipliers.e4m3.subnormal;
+  return table;
+}
+();
 
 }  // namespace octad::cpu::avx2

@@ -73,6 +73,24 @@ TEST_P(MatmulDeterminism, BatchInvariantRowsDoNotDependOnTheBatch) {
   }
 }
 
+// One token may take a decoder of its own, if its magnitude leaves room.
+TEST_P(MatmulDeterminism, LoneTokenOfAnyMagnitudeHasTheBitsThatItHasInABatch) {
+  Random random;
+  constexpr float kLargest[] = {0, 0x1p-130f, 0x1p-41f, 0x1p-40f, 1, 255.99f, 256, 511.9f, 512, 1e30f};
+  const Tensor a(DType::kFloat32, std::size(kLargest), 200);
+  for (int64_t row = 0; row < a.rows; ++row) {
+    for (int64_t col = 0; col < a.cols; ++col) a.store(row, col, kLargest[row] * (col == 7 ? 1 : random.value() / 8));
+  }
+  for (const Element element : {Element::kE4M3, Element::kE4M3Fnuz}) {
+    Problem problem{.a = a, .w = random.quantized({element, 1, 64}, 70, 200)};
+    const Tensor whole = problem.run();
+    for (int64_t row = 0; row < a.rows; ++row) {
+      problem.a = some_rows(a, row, 1);
+      EXPECT_EQ(problem.run().bits(), some_rows(whole, row, 1).bits()) << kLargest[row];
+    }
+  }
+}
+
 TEST_P(MatmulDeterminism, PackingChangesNoBitInBatchInvariantMode) {
   Random random;
   for (const int m : {1, 5, 14}) {

@@ -18,7 +18,8 @@ class Plans : public testing::TestWithParam<Isa> {
   }
 
   static Plan plan_of(const Product& product, int threads = 1, bool batch_invariant = false) {
-    return share_out(product, make_plan(choices_for(GetParam(), product, true), product, batch_invariant), threads);
+    return share_out(product, make_plan(choices_for(GetParam(), product, {true, true}), product, batch_invariant),
+                     threads);
   }
 };
 
@@ -83,7 +84,7 @@ TEST_P(Plans, TakeMatrixRegistersOnlyOnAmxAndForOperandsThatTheyHoldExactly) {
 
 TEST_P(Plans, UseDotProductInstructionsOnlyWhereTheProcessorHasThem) {
   const auto instructions = [](bool has_them) {
-    return std::string(choices_for(GetParam(), integers(shaped(1, 1, 1)), has_them).vector->name);
+    return std::string(choices_for(GetParam(), integers(shaped(1, 1, 1)), {has_them, false}).vector->name);
   };
   const bool is_arm = GetParam() == Isa::kNeon;
   EXPECT_EQ(instructions(false), is_arm ? "smull" : "vpmaddubsw");

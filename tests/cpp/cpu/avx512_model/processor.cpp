@@ -13,6 +13,8 @@ bool processor_runs(Isa isa) {
 
 bool processor_has_dot_products() { return std::getenv("OCTAD_MODEL_LACKS_VNNI") == nullptr; }
 
+bool processor_multiplies_subnormals() { return false; }
+
 bool enable_matrix_registers() {
   test::TileModel::is_permitted = true;
   return true;
