@@ -18,7 +18,7 @@ constexpr int kTokens[] = {1, 2, 5, 17};
 
 template <class Code>
 Quantized unscaled(int64_t rows, int64_t cols, const Code& code) {
-  const Quantized q(Format::parse("int8:row"), rows, cols);
+  Quantized q(Format::parse("int8:row"), rows, cols);
   q.scales.fill(1);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t col = 0; col < cols; ++col) *q.codes.at<int8_t>(row, col) = static_cast<int8_t>(code(row, col));
