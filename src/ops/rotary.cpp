@@ -1,9 +1,8 @@
 #include "octad/rotary.h"
 
-#include <array>
 #include <cmath>
+#include <limits>
 #include <string>
-#include <utility>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -78,6 +77,7 @@ void rotary(const RotaryArgs& args, const Context& context) {
 
 void fill_rotary_table(const Yarn& yarn, const TensorView& out) {
   constexpr std::string_view kOperation = "rotary_table";
+  constexpr double kNoLimit = -std::numeric_limits<double>::infinity();
   const auto check_above = [&](std::string_view name, double value, double least) {
     if (std::isfinite(value) && value > least) return;
     Argument{kOperation, name}.refuse("a finite number" + (std::isfinite(least) ? " above " + describe(least) : ""),
@@ -88,10 +88,10 @@ void fill_rotary_table(const Yarn& yarn, const TensorView& out) {
   check_above("factor", yarn.factor, 0);
   check_above("beta_fast", yarn.beta_fast, 0);
   check_above("beta_slow", yarn.beta_slow, 0);
-  check_above("extrapolation_factor", yarn.extrapolation_factor, -INFINITY);
-  check_above("attention_factor", yarn.attention_factor, -INFINITY);
-  check_above("mscale", yarn.mscale, -INFINITY);
-  check_above("mscale_all_dim", yarn.mscale_all_dim, -INFINITY);
+  check_above("extrapolation_factor", yarn.extrapolation_factor, kNoLimit);
+  check_above("attention_factor", yarn.attention_factor, kNoLimit);
+  check_above("mscale", yarn.mscale, kNoLimit);
+  check_above("mscale_all_dim", yarn.mscale_all_dim, kNoLimit);
   const Matrix table = checked_table({kOperation, "out"}, out, Device{});
   check_writable({kOperation, "out"}, out);
   if (table.rows * table.cols != 0) cpu::fill_rotary_table(yarn, table);
