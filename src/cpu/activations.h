@@ -50,6 +50,9 @@ class Activations {
   /// With the members that do not concern the weights or the sums.
   [[nodiscard]] DotTile dot_tile() const;
 
+  /// Whether the only token is as `Multiplier::subnormal` needs it.
+  [[nodiscard]] bool suit_subnormals() const { return suit_subnormals_; }
+
   /// What turns a token's sums into its results.
   [[nodiscard]] float factor(int64_t token) const { return factors_[token]; }
 
@@ -72,9 +75,9 @@ class Activations {
   [[nodiscard]] Matrix gather(int64_t row, int64_t first, int64_t end, void* buffer) const;
   [[nodiscard]] uint32_t find_amax(int64_t row) const;
   int choose_excess(int64_t token, uint32_t amax_bits) const;
-  void convert_to_floats(int64_t row, int64_t token) const;
-  void convert_bfloat16(int64_t row, int64_t token) const;
-  void convert_codes(int64_t row, int64_t token) const;
+  void convert_to_floats(int64_t row, int64_t token);
+  void convert_bfloat16(int64_t row, int64_t token);
+  void convert_codes(int64_t row, int64_t token);
   void fix_chunk(int64_t first_row, const Segment* limbs) const;
   void find_spills(const Segment& segment) const;
 
@@ -89,6 +92,8 @@ class Activations {
   int segment_groups_;
   // The most that there can be.
   int spills_per_word_;
+  bool tries_subnormals_;
+  bool suit_subnormals_ = false;
   SegmentCount count_;
   int64_t tokens_;
 

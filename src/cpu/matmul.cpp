@@ -98,6 +98,7 @@ class Worker {
   }
 
   void multiply_tile(Tile& tile) const {
+    if (activations_.suit_subnormals()) return multiplier_.subnormal(tile);
     if (plan_.method == Method::kStreaming) return multiplier_.streaming[tokens_ - 1].run(tile);
     if (plan_.method == Method::kMatrix) return multiplier_.matrix(tile, tokens_);
 
@@ -193,14 +194,13 @@ void run_pass(const Pass& pass, const Source& w) {
   });
 }
 
+Abilities abilities_here() { return {processor_has_dot_products(), processor_multiplies_subnormals()}; }
+
 // A product of either kind, with the kernels that it may take here.
 class Call {
  public:
   Call(Isa isa, const Product& product, const Context& context)
-      : isa_(isa),
-        product_(product),
-        choices_(choices_for(isa, product, processor_has_dot_products())),
-        context_(context) {}
+      : isa_(isa), product_(product), choices_(choices_for(isa, product, abilities_here())), context_(context) {}
 
   Call(Isa isa, const WeightOnlyProduct& product, const Context& context)
       : isa_(isa),

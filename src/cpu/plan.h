@@ -37,6 +37,8 @@ struct Plan {
   int task_panels;
   /// Panels in one call of a kernel.
   int tile_panels;
+  /// Whether the only token takes `Multiplier::subnormal` if its values allow.
+  bool tries_subnormals = false;
 };
 
 /// The kernels that a product may take.
@@ -44,10 +46,17 @@ struct Choices {
   const Multiplier* vector;
   /// Null if the instruction set has none for these operands.
   const Multiplier* matrix;
+  bool has_subnormal;
 };
 
-Choices choices_for(Isa isa, const Product& product, bool has_dot_products);
-Choices choices_for(Isa isa, const WeightOnlyProduct& product, bool has_dot_products);
+/// What isa.h says of a processor.
+struct Abilities {
+  bool has_dot_products;
+  bool multiplies_subnormals;
+};
+
+Choices choices_for(Isa isa, const Product& product, Abilities abilities);
+Choices choices_for(Isa isa, const WeightOnlyProduct& product, Abilities abilities);
 
 /// What plans and segments need of a weight-only product. K counts the packed columns, with all their padding.
 Product outline_of(const WeightOnlyProduct& product);
