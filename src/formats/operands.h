@@ -65,8 +65,8 @@ constexpr int kMostIntegerTerms = 1 << 16;
 
 /// `out[M, N] = a[M, K] @ w[N, K].T + bias`, with M and N above 0. K may be 0. Codes on both sides have one type.
 ///
-/// Over each run of K in which neither side changes its scales, int8 codes are summed exactly, if it has at most
-/// `kMostIntegerTerms`.
+/// If no scale changes along K, int8 codes are summed exactly, `kMostIntegerTerms` at a time. Otherwise a run of K that
+/// shares its scales may be summed in parts of 128 terms.
 struct Product {
   ScaledMatrix a;
   ScaledMatrix w;

@@ -95,13 +95,13 @@ Joined joined(const Argument& argument, const QuantizedView& view) {
   const Stacks stacks(shape_of(view.codes), {&view.codes, &view.scales}, can_join_rows(view));
   if (stacks.count() > 1) argument.scales().refuse("evenly spaced matrices", describe_layout(view.scales));
   const QuantizedStack stack = stacks.quantized(view, 0);
-  // Where a matrix starts or ends inside a block, the joined one needs finer blocks.
+  // Where a matrix starts or ends inside a block, the joined one needs finer blocks. Their height is a power of two,
+  // so that the length of a sequence does not decide which kernels can take it.
   const Format uncut = uncut_blocks(view.format, view.origin);
   const int most_rows = block_extent(uncut.block_rows);
   const int64_t rows = std::max<int64_t>(stack.codes.rows, 1);
-  const int64_t block_rows = stack.codes.batches <= 1 ? most_rows
-                             : most_rows >= rows      ? rows
-                                                      : std::gcd(rows, most_rows);
+  const int64_t common_rows = most_rows >= rows ? rows : std::gcd(rows, most_rows);
+  const int64_t block_rows = stack.codes.batches <= 1 ? most_rows : common_rows & -common_rows;
   const ScaleGrid& grid = stack.scales;
   const Matrix scales{grid.data,
                       grid.dtype,

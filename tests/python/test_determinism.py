@@ -50,6 +50,17 @@ def test_nor_does_it_in_another_scheme(fast_backend, format):
         assert_same_bits(layer(x[rows]), whole[rows])
 
 
+@pytest.mark.parametrize("format", ["e4m3:tensor", "int8:tensor"])
+@pytest.mark.usefixtures("batch_invariant")
+def test_nor_on_how_a_batch_is_cut_into_sequences(fast_backend, format):
+    x = operands.floats(12, 1040, device=fast_backend.device, dtype=torch.float32)
+    w = operands.weights(136, 1040, device=fast_backend.device, format=format)
+    whole = octad.matmul(octad.quantize(x, format, scale=0.02), w, out_dtype=torch.float32)
+    for length in (1, 3, 4, 6):
+        a = octad.quantize(x.view(-1, length, 1040), format, scale=0.02)
+        assert_same_bits(octad.matmul(a, w, out_dtype=torch.float32).flatten(0, 1), whole)
+
+
 @pytest.mark.parametrize("width", [576, 7168])
 def test_a_normed_row_never_does(fast_backend, width):
     x = operands.floats(700, width, device=fast_backend.device, dtype=torch.float32)

@@ -42,6 +42,12 @@ def stored(weight: QTensor, packing: Packing) -> dict[str, Tensor]:
 
 def restored(tensors: Mapping[str, Any], packing: Packing) -> QTensor:
     format = packing.format
+    # As in any module, the tensors of a state_dict need not be on one device.
+    codes = tensors.get(keys_of(packing)[0])
+    if isinstance(codes, Tensor):
+        tensors = {
+            key: value.to(codes.device) if isinstance(value, Tensor) else value for key, value in tensors.items()
+        }
     if is_for_weights(format):
         parts = _bit_layouts.read(tensors, format, COMPRESSED_TENSORS, packing.shape)
     else:
