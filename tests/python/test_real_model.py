@@ -14,14 +14,20 @@ from reference import SCHEMES, WEIGHT_SCHEMES
 
 pytestmark = pytest.mark.slow
 
-WINDOWS = 4
+# Of 512 tokens. The other schemes take only the first few, for time.
+WINDOWS = 10
+FEW_WINDOWS = 4
 # A scale that spans a row or more lets an outlier cost many values their precision.
 MOST_CHANGE = {"fp8-block": 0.03, "int8-block": 0.03, "fp8": 0.05, "fp8-tensor": 0.05, "int8": 0.05}
 
 
 @torch.inference_mode()
-def perplexity(model, windows):
-    return math.exp(sum(model(window, labels=window).loss.item() for window in windows) / len(windows))
+def losses(model, windows):
+    return [model(window, labels=window).loss.item() for window in windows]
+
+
+def perplexity(window_losses):
+    return math.exp(sum(window_losses) / len(window_losses))
 
 
 def quantized_as_on_hopper(model, scheme):
@@ -38,13 +44,15 @@ def quantized_as_on_hopper(model, scheme):
 def original():
     windows = real_model.text_ids(WINDOWS * 512).view(WINDOWS, 1, 512)
     model = octad.load(real_model.NAME, device="cpu").float()
-    return model, windows, perplexity(model, windows)
+    return model, windows, losses(model, windows)
 
 
 @pytest.mark.parametrize(("scheme", "most"), MOST_CHANGE.items())
 def test_perplexity_stays_close(original, scheme, most):
-    model, windows, before = original
-    after = perplexity(quantized_as_on_hopper(model, scheme), windows)
+    model, windows, original_losses = original
+    count = WINDOWS if scheme == "fp8-block" else FEW_WINDOWS
+    before = perplexity(original_losses[:count])
+    after = perplexity(losses(quantized_as_on_hopper(model, scheme), windows[:count]))
     print(f"perplexity {before:.2f}; with {scheme} {after:.2f}, {after / before - 1:+.1%}")
     assert after != before
     assert after == pytest.approx(before, rel=most)
