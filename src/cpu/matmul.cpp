@@ -206,7 +206,7 @@ class Call {
       : isa_(isa),
         product_(outline_of(product)),
         weight_only_(&product),
-        choices_(choices_for(isa, product, processor_has_dot_products())),
+        choices_(choices_for(isa, product, abilities_here())),
         context_(context) {}
 
   [[nodiscard]] size_t workspace_bytes() const { return Activations::workspace_bytes(product_, plan_for_one()); }
