@@ -50,6 +50,11 @@ class Backend:
         assert y.device == self.device
         reference.assert_within_bound(y, a, w, bias, c=c)
 
+    def assert_weight_only(self, y: Tensor, x: Tensor, w: QTensor) -> None:
+        """Checks the result of a layer without a format for its activations. Only a GPU rounds the weights."""
+        c = self.weight_only_factor(x.dtype) if self.device.type == "cuda" else reference.FLOAT32_SUMS
+        reference.assert_within_bound(y, x, w, c=c)
+
     def assert_result(self, way: str, y: Tensor, x: Tensor, w: QTensor, bias: Tensor | None = None) -> None:
         """Checks the result of `multiply(way, x, w, bias)`."""
         assert (y.dtype, y.shape[:-1]) == (x.dtype, x.shape[:-1])

@@ -163,7 +163,7 @@ def test_a_product_reads_each_layout(backend, format, layout):
         a = reference.quantize(operands.floats(*shape, device=backend.device), format)
         backend.assert_product(octad.matmul(arranged(a, layout).to(backend.device), laid_out), a, w)
     x = operands.floats(3, 272, device=backend.device)
-    backend.assert_product(octad.nn.Linear(laid_out)(x), x, w)
+    backend.assert_weight_only(octad.nn.Linear(laid_out)(x), x, w)
 
 
 def test_a_product_reads_scales_per_expert(backend):

@@ -48,7 +48,7 @@ def test_a_scheme_without_activations_leaves_them_alone(backend):
     linear = torch.nn.Linear(K, N, bias=False, device=backend.device)
     layer = octad.nn.Linear.from_float(linear, octad.Scheme(BLOCKS, None))
     x = operands.floats(5, K, device=backend.device)
-    backend.assert_product(layer(x), x, reference.quantize(linear.weight, BLOCKS))
+    backend.assert_weight_only(layer(x), x, reference.quantize(linear.weight, BLOCKS))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

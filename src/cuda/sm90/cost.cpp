@@ -154,9 +154,11 @@ class Estimate {
     if (problem_.input == Input::kCodesWithScatteredScales) return costs_.staging_of_scales;
     const double first_tokens = plan_.tile().rolls ? plan_.head_tokens : problem_.m;
     const double head_terms = plan_.tile().rolls ? plan_.head_blocks * kBlockSize : problem_.k;
+    const double later_share =
+        costs_.rolling_share * (plan_.sharing == Sharing::kNone ? costs_.rolling_without_pairs_factor : 1);
     const double bytes =
         3 * (first_tokens * (head_terms + (problem_.k - head_terms) * costs_.rolling_share_of_first_tiles) +
-             (problem_.m - first_tokens) * problem_.k * costs_.rolling_share);
+             (problem_.m - first_tokens) * problem_.k * later_share);
     return costs_.staging + bytes / device_.memory_bytes_per_us * costs_.staging_time_factor;
   }
 

@@ -60,58 +60,64 @@ struct FamilyCosts {
 /// at once, so each is right for ranking plans, rather than a measurement of its own.
 struct Costs {
   // clang-format off
-  FamilyCosts decode{0.115, 0.0456, 0.539, 0.106, 1.92, 0.232,
-                     0.251, 1.55, 0.0966,
-                     1.45, 0.915, 2.1,
-                     0.128, 0.0674, 0.3,
-                     0.821, 0.0606, 1.94, 0.0269, 0.101, 4.17, 0.103,
-                     0.375, 0.0373, 0.571, 0.0635, 1.75, 0.19, 1.31};
-  FamilyCosts tiled{0.0727, 0.249, 0.959, 0.0417, 2.18, 0.263,
-                    0.0689, 0.771, 0.191,
-                    0.0525, 0.226, 4.7,
-                    0.051, 0.049, 1.87,
-                    1.2, 1.38, 0.904, 0.771, 1.75, 0.0964, 0.27,
-                    0.351, 0.159, 0.978, 0.0899, 0.964, 0.294, 0.032};
-  FamilyCosts weight_only{0.0543, 0.493, 1.11, 0.295, 1.66, 0.0641,
-                          0.106, 1.6, 0.369,
-                          0.491, 1.15, 2.42,
-                          0.884, 0.00476, 2.46,
-                          1.94, 0.121, 1.04, 0.11, 0.431, 0.877, 0.173,
-                          0.249, 0.229, 0.776, 0.591, 1.45, 0.534, 0.108};
+  FamilyCosts decode{0.115, 0.0264, 0.575, 0.101, 1.94, 0.235,
+                     0.267, 1.57, 0.0931,
+                     1.52, 0.897, 2.1,
+                     0.148, 0.0664, 0.212,
+                     0.979, 0.0441, 1.22, 0.0241, 0.0765, 4.42, 0.1,
+                     0.333, 0.0295, 0.576, 0.0591, 1.87, 0.199, 1.04};
+  FamilyCosts tiled{0.0733, 0.249, 0.953, 0.0454, 2.18, 0.152,
+                    0.0659, 0.968, 0.191,
+                    0.0463, 0.196, 4.8,
+                    0.0612, 0.0455, 1.83,
+                    1.18, 1.42, 0.934, 0.823, 1.81, 0.0756, 0.262,
+                    0.326, 0.205, 0.962, 0.0893, 0.963, 0.301, 0.0221};
+  FamilyCosts weight_only{0.043, 0.473, 1.13, 0.32, 1.79, 0.0659,
+                          0.0985, 1.39, 0.363,
+                          0.283, 0.841, 3.27,
+                          0.764, 0.00475, 2.68,
+                          2.7, 0.123, 1.07, 0.101, 0.636, 0.743, 0.159,
+                          0.173, 0.198, 0.775, 0.649, 1.19, 0.609, 0.0987};
   // clang-format on
   double memory_time_factor = 0.937;
-  double step_of_two_strips_factor = 1.1;
-  double cold_fetch_factor = 0.715;
-  double start_of_two_strips = 0.373;
-  double step_per_weight_scale = 0.00195;
-  double token_traffic_share = 0.348;
-  double shared_weight_traffic_share = 1.74;
-  double start_of_pair = 0.753;
-  double staging = 0.647;
-  double staging_of_scales = 1.04;
-  double staging_time_factor = 0.931;
-  double rolling_share = 0.778;
-  double preloaded_share_while_staging = 2.23;
-  double store_per_128x128 = 1.55;
-  double last_store_per_128x128 = 0.792;
+  double step_of_two_strips_factor = 1.09;
+  double cold_fetch_factor = 0.724;
+  double start_of_two_strips = 0.25;
+  double step_per_weight_scale = 0.00211;
+  double token_traffic_share = 0.353;
+  double shared_weight_traffic_share = 1.68;
+  double start_of_pair = 0.768;
+  double staging = 0.673;
+  double staging_of_scales = 1.13;
+  double staging_time_factor = 1.05;
+  double preloaded_share_while_staging = 2.39;
+  double store_per_128x128 = 1.46;
+  double last_store_per_128x128 = 0.732;
+
+  /// What quantizing inside the product costs, as a share of doing it ahead.
+  double rolling_share = 0.641;
+  /// As `rolling_share`, for the first tiles' own tokens.
+  double rolling_share_of_first_tiles = 0.8;
+  /// The quantizing warps' loads compete with the tiles', of which a pair has fewer.
+  double rolling_without_pairs_factor = 1.8;
   // The time in which the quantizing warps finish the first tiles' tokens.
-  double rolling_start = 3.1;
-  double rolling_token = 1.45;
-  double rolling_round = 1.17;
+  double rolling_start = 4.5;
+  double rolling_token = 1.2;
+  double rolling_round = 1.5;
+
   // A tiled step's arithmetic, over that of E4M3 with scales in the loop.
-  double step_without_scales_factor = 1.05;
-  double step_of_int8_throughout_factor = 0.96;
+  double step_without_scales_factor = 1.07;
+  double step_of_int8_throughout_factor = 0.962;
   double step_of_int8_factor = 1.36;
   double step_of_fine_factor = 2.78;
   /// Decoding, over that of int4 in groups of 128.
-  double other_decoding_factor = 1.62;
+  double other_decoding_factor = 1.57;
+
   /// What a decode kernel waits for each chunk of activations after the first.
-  double later_chunk = 0.433;
-  /// As `rolling_share`, for the first tiles' own tokens.
-  double rolling_share_of_first_tiles = 1.4;
+  double later_chunk = 0.432;
   /// Memory idles longer after decode blocks that share SMs and end together, having asked for all their weights at
   /// once.
-  double idle_after_one_ring = 0.23;
+  double idle_after_one_ring = 0.127;
 };
 
 /// The time of one call among many in a stream, with weights that are not in L2.
