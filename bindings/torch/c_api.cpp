@@ -86,7 +86,7 @@ OCTAD_EXPORT Reply octad_is_weight_only(int64_t weights, int64_t activations) {
 OCTAD_EXPORT Reply octad_plan_packing(int64_t is_weight_only, int64_t scale_dtype, int64_t origin,
                                       const int64_t* group_index, int64_t cols, int64_t groups) {
   return answer([&] {
-    PackedWeights weights{.origin = origin_of(origin),
+    PackedWeights weights{.origin = pair_of(origin),
                           .is_weight_only = is_weight_only != 0,
                           .scale_dtype = static_cast<DType>(scale_dtype)};
     if (groups != 0) {

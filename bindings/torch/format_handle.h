@@ -1,5 +1,5 @@
 // A format as one integer, since the stable ABI of torch 2.9 passes no strings. Python treats it as opaque.
-// Origins and packings travel so too, since each argument adds to the cost of a call.
+// Shapes, origins and packings travel so too, since each argument adds to the cost of a call.
 #pragma once
 
 #include <array>
@@ -37,8 +37,8 @@ inline std::optional<Format> optional_format_of(int64_t handle) {
   return handle == 0 ? std::nullopt : std::optional(format_of(handle));
 }
 
-/// From `row * 2^32 + column`.
-inline std::array<int32_t, 2> origin_of(int64_t handle) {
+/// A shape or an origin, from `row * 2^32 + column`.
+inline std::array<int32_t, 2> pair_of(int64_t handle) {
   return {static_cast<int32_t>(handle >> 32), static_cast<int32_t>(handle)};
 }
 

@@ -95,26 +95,24 @@ struct Weights {
     if (zeros) view.zeros = see(argument.zeros(), *zeros);
     if (group_index) view.group_index = see(argument.group_index(), *group_index);
     if (global_scale) view.global_scale = see(argument.global_scale(), *global_scale);
-    view.origin = origin_of(origin);
+    view.origin = pair_of(origin);
     return view;
   }
 };
 
 struct Packed {
-  using Arguments = Run<Tensor, int64_t, int64_t, int64_t, int64_t>;
+  using Arguments = Run<Tensor, int64_t, int64_t, int64_t>;
 
   Tensor buffer;
-  int64_t rows;
-  int64_t cols;
+  int64_t shape;
   int64_t format;
   int64_t packing;
 
   /// `type` is that of the buffer.
-  static std::string schema(const std::string& type) {
-    return type + " packed, int rows, int cols, int format, int packing";
-  }
+  static std::string schema(const std::string& type) { return type + " packed, int shape, int format, int packing"; }
 
   [[nodiscard]] PackedWeights view(const Argument& argument) const {
+    const auto [rows, cols] = pair_of(shape);
     const PackedWeights weights =
         with_packing({buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)}, packing);
     const auto bytes = static_cast<int64_t>(packed_bytes(weights));

@@ -123,7 +123,7 @@ void convert(const Weights& q, const OptionalTensor& codes, const Tensor& scales
   to.zeros = from.zeros;
   to.group_index = from.group_index;
   to.global_scale = from.global_scale;
-  to.origin = origin_of(origin);
+  to.origin = pair_of(origin);
   octad::convert(from, to, context_on(from.codes.device));
 }
 

@@ -115,6 +115,11 @@ def spelling_of(handle: int) -> str:
     return _read_fields(_ask("describe_format", handle)).spelling
 
 
+def pair_handle(row: int, col: int) -> int:
+    """The integer by which the operators know a shape or an origin."""
+    return row * 2**32 + col
+
+
 def is_weight_only(weights: int, activations: int) -> bool:
     return _ask("is_weight_only", weights, activations) == "1"
 

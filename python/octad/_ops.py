@@ -85,7 +85,7 @@ matmul: Callable[..., Tensor] = _operator(
 )
 matmul_out: Callable[..., None] = _operator("matmul_out", "matmul", "w")
 linear: Callable[..., Tensor] = _operator(
-    "linear", "Linear", "packed", lambda t: t.x.new_empty((*t.x.shape[:-1], t.rows))
+    "linear", "Linear", "packed", lambda t: t.x.new_empty((*t.x.shape[:-1], t.shape >> 32))
 )
 pack: Callable[..., None] = _operator("pack", "pack", "packed")
 unpack: Callable[..., None] = _operator("unpack", "unpack", "packed")

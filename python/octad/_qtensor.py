@@ -10,6 +10,7 @@ from octad import _bit_layouts, _layout, _ops
 from octad._checks import as_scale, check_device, check_dtype, check_int, check_shape, check_tensor, refuse
 from octad._format import Format, as_format, code_dtype, handle_of, has_e8m0_scales, has_zeros, is_for_weights
 from octad._layout import ceil_div
+from octad._native import pair_handle
 from octad._ranges import check_ranges
 
 _WHOLE = (-1, -1)
@@ -258,10 +259,9 @@ class QTensor:
 
     def _weight_arguments(self) -> tuple[object, ...]:
         """As the operators take weights."""
-        return *self._arguments(), self._zeros, self._group_index, self._global_scale, self._origin_handle()
-
-    def _origin_handle(self) -> int:
-        return self._origin[0] * 2**32 + self._origin[1]
+        if not self._has_parts:
+            return (*self._arguments(), None, None, None, 0)
+        return *self._arguments(), self._zeros, self._group_index, self._global_scale, pair_handle(*self._origin)
 
     def _set_parts(
         self, zeros: Tensor | None, group_index: Tensor | None, global_scale: Tensor | None, origin: tuple[int, int]
@@ -345,7 +345,7 @@ class QTensor:
         codes = torch.empty(self.shape, dtype=code_dtype(format), device=device) if recodes else self._codes
         result = QTensor(codes, scales, format, layout, offsets, row_counts)
         result._set_parts(self._zeros, self._group_index, self._global_scale, origin)
-        target = (codes if recodes else None, *result._arguments()[1:], result._origin_handle())
+        target = (codes if recodes else None, *result._arguments()[1:], pair_handle(*origin))
         _ops.convert(*self._weight_arguments(), *target)
         return result
 

@@ -103,8 +103,7 @@ class Linear(torch.nn.Module):
             return _ops.linear(
                 x,
                 self._packed,
-                self.out_features,
-                self.in_features,
+                self._shape_handle,
                 self._weights_handle,
                 self._packing_handle,
                 self._parameters["bias"],
@@ -143,8 +142,7 @@ class Linear(torch.nn.Module):
     def _adopt(self, weight: QTensor) -> None:
         """Packs `weight` into a new buffer on its own device."""
         self._packing = Packing.of(weight, self._scheme.activations)
-        self._packing_handle = self._packing.handle
-        self._weights_handle = handle_of(self._scheme.weights)
+        self._shape_handle, self._weights_handle, self._packing_handle = self._packing.arguments()
         self._activations_handle = handle_of(self._scheme.activations)
         self._packed = weight.codes.new_empty(self._packing.buffer_bytes(weight.codes.device), dtype=torch.uint8)
         self._overwrite(weight)

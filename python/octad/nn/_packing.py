@@ -42,7 +42,7 @@ class Packing:
         if index is not None:
             blocks[1] = weight.scales.shape[1]
             index = index_by_position(cols, format, torch.device("cpu")) if index.is_meta else index
-        handle = _native.plan_packing(is_weight_only, dtype, weight._origin_handle(), index, blocks[1])
+        handle = _native.plan_packing(is_weight_only, dtype, _native.pair_handle(*weight.origin), index, blocks[1])
         return Packing(format, (rows, cols), weight.origin, dtype, tuple(blocks), index is not None, handle)
 
     def check_fits(self, weight: QTensor) -> None:
@@ -63,11 +63,11 @@ class Packing:
         check_ranges("load", "weight", weight)
 
     def buffer_bytes(self, device: torch.device) -> int:
-        return _native.packed_bytes(device, *self._arguments())
+        return _native.packed_bytes(device, *self.shape, handle_of(self.format), self.handle)
 
     def pack(self, weight: QTensor, buffer: Tensor) -> None:
         plain = weight.to(scale_layout="row") if weight.scale_layout == "expert" else weight
-        _ops.pack(*plain._weight_arguments(), buffer, *self._arguments())
+        _ops.pack(*plain._weight_arguments(), buffer, *self.arguments())
 
     def unpack(self, buffer: Tensor, *, has_one_global_scale: bool) -> QTensor:
         # Filled, since weight-only layers without codes keep no scales either.
@@ -77,10 +77,11 @@ class Packing:
         global_scale = buffer.new_ones(self.shape[0], 1, dtype=torch.float32) if self.format == "nvfp4" else None
         weight = QTensor(buffer.new_empty(self.shape, dtype=code_dtype(self.format)), scales, self.format)
         weight._set_parts(zeros, index, global_scale, self.origin)
-        _ops.unpack(buffer, *self._arguments(), *weight._weight_arguments())
+        _ops.unpack(buffer, *self.arguments(), *weight._weight_arguments())
         if global_scale is not None and has_one_global_scale and self.shape[0] != 0:
             weight._set_parts(zeros, index, global_scale[0].clone(), self.origin)
         return weight
 
-    def _arguments(self) -> tuple[int, int, int, int]:
-        return *self.shape, handle_of(self.format), self.handle
+    def arguments(self) -> tuple[int, int, int]:
+        """As the operators take it, after the buffer."""
+        return _native.pair_handle(*self.shape), handle_of(self.format), self.handle
