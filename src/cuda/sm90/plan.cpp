@@ -128,6 +128,8 @@ void add_heads(std::vector<Plan>& plans, Plan plan, const Problem& problem) {
   const int k_blocks = problem.k / kBlockSize;
   plan.head_blocks = k_blocks;
   if (plan.head_tokens < problem.m) plans.push_back(plan);
+  // Beside the shorter steps of a smaller tile, those warps take as long as the kernel ahead would.
+  if (tiled_layout(plan).strips_per_group() == 1) return;
   for (int i = 0; i < kLengths; ++i) {
     plan.head_blocks = kShortestHead + (k_blocks + kRound - kShortestHead) % kRound + i * kRound;
     if (plan.head_blocks < k_blocks) plans.push_back(plan);
