@@ -36,6 +36,7 @@ RATIOS = [
     ("octad product", "DeepGEMM product"),
     ("octad product", "cuBLASLt product"),
     ("octad product", "cuBLASLt per-tensor product"),
+    ("octad product", "bf16"),
     ("octad layer, mma.sync", "bf16"),
 ]
 
@@ -76,24 +77,28 @@ def weight_bytes(n: int, k: int, scheme: octad.Scheme) -> int:
 def contenders_for(x: Tensor, weights: Weights) -> dict[str, Contender]:
     m = x.shape[0]
     copies = copies_for(weight_bytes(*weights.exact.shape, weights.scheme), at_least=32 if m < 2048 else 8)
-    a = None if is_weight_only(weights.scheme) else octad.quantize(x, weights.scheme.activations)
+    a = None if weights.scheme.activations is None else octad.quantize(x, weights.scheme.activations)
     unquantized = x.float() @ weights.exact.t()
     expected = unquantized if a is None else a.dequantize(torch.float32) @ weights.exact.t()
-    layer = Contender(lambda i: weights.layers[i](x), copies, expected)
+    layer = Contender(
+        lambda i: weights.layers[i](x), copies, unquantized if is_weight_only(weights.scheme) else expected
+    )
     contenders = {
         "octad layer": layer,
         "octad layer, batch-invariant": replace(layer, call=lambda i: weights.invariant_layer(i, x)),
         "bf16": Contender(lambda i: x @ weights.bf16[i].t(), copies, unquantized),
     }
     # For FP8 activations that family has no arithmetic.
-    if a is None or a.format.element == "int8":
+    if is_weight_only(weights.scheme) or a.format.element == "int8":
         contenders["octad layer, mma.sync"] = replace(layer, call=functools.partial(on_sm80, layer.call))
     if a is None:
         return contenders
 
-    contenders["octad product"] = replace(
-        layer, call=lambda i: octad.matmul(a, weights.plain[i], out_dtype=torch.bfloat16)
+    contenders["octad product"] = Contender(
+        lambda i: octad.matmul(a, weights.plain[i], out_dtype=torch.bfloat16), copies, expected
     )
+    if is_weight_only(weights.scheme):
+        return contenders
     if weights.scheme != octad.Scheme("fp8-block"):
         cublas, result = cublas_tensor_product(x, weights.exact, copies)
         return contenders | {"cuBLASLt per-tensor product": Contender(cublas, copies, result)}
