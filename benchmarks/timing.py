@@ -11,6 +11,9 @@ import torch
 # Four times an H100's L2, and beyond the last-level cache that a few CPU cores get.
 ROTATED_BYTES = 200_000_000
 REPEATS = {"cuda": 7, "cpu": 21}
+# Long prompts on a CPU stop at fewer repeats once this much time has passed.
+FEWEST_REPEATS = 3
+PATIENCE_S = 6
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,11 @@ def measure(contenders: dict[str, Contender], device: str) -> dict[str, Timing]:
     for name, contender in contenders.items():
         _check(name, contender)
     timers = {name: (_gpu_timer if device == "cuda" else _cpu_timer)(each) for name, each in contenders.items()}
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPEATS[device] + 1)][1:]
-    return {name: Timing.of([one[name] for one in rounds]) for name in contenders}
+    rounds: list[dict[str, float]] = []
+    deadline = time.perf_counter() + PATIENCE_S
+    while len(rounds) <= (REPEATS[device] if device == "cuda" or time.perf_counter() < deadline else FEWEST_REPEATS):
+        rounds.append({name: timer() for name, timer in timers.items()})
+    return {name: Timing.of([one[name] for one in rounds[1:]]) for name in contenders}
 
 
 def keep_fastest(timings: dict[str, Timing], *peers: str) -> dict[str, Timing]:

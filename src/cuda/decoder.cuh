@@ -29,10 +29,13 @@ class Decoder {
     Pair remainders;
     Pair zeros;
 
+    template <bool kAreExact = false>
     __device__ __forceinline__ void set_scales(float2 values) {
       const float2 wide{values.x * kFactor, values.y * kFactor};
       scales = narrow(wide);
-      if constexpr (kKeepsRemainders) {
+      if constexpr (kAreExact) {
+        remainders = bit_cast<Pair>(0U);
+      } else if constexpr (kKeepsRemainders) {
         const float2 kept = widen_pair<kType>(bit_cast<uint32_t>(scales));
         remainders = narrow({wide.x - kept.x, wide.y - kept.y});
       }
@@ -134,7 +137,12 @@ __device__ __forceinline__ float2 scales_from_bits(uint32_t low, uint32_t high) 
   if constexpr (kScale == DType::kFloat32) {
     return {__uint_as_float(low), __uint_as_float(high)};
   } else if constexpr (kScale == DType::kUInt8) {
-    return {e8m0_to_float(low & 0xff), e8m0_to_float(low >> 8)};
+    // As `e8m0_to_float`, without its selections. The last byte gives infinity, which the product with 0 makes NaN.
+    const auto widen = [](uint32_t exponent_bits) {
+      const float power = __uint_as_float(max(exponent_bits, 1U << 22));
+      return fmaf(power, 0, power);
+    };
+    return {widen((low & 0xff) << 23), widen((low & 0xff00) << 15)};
   } else if constexpr (kScale == DType::kE4M3) {
     return widen_pair<DType::kFloat16>(halves_from_codes(low));
   } else {
@@ -157,7 +165,7 @@ __device__ __forceinline__ void read_groups(typename Decoder<kCoding, kType>::Gr
     for (int group = 0; group < kGroups; ++group) {
       const Bits bits = *reinterpret_cast<const Bits*>(unit + gpu_fragments::code_bytes_per_unit(kCoding) +
                                                        slot(group) * (sizeof(Bits) / 2));
-      groups[group].set_scales(
+      groups[group].template set_scales<kScale == DType::kUInt8>(
           scales_from_bits<kScale>(static_cast<uint32_t>(bits), static_cast<uint32_t>(uint64_t{bits} >> 32)));
     }
   };

@@ -164,3 +164,23 @@ def test_everything_traces_as_one_graph(device):
         inputs = operands.floats(m, 256, device=device), operands.floats(8, 256, device=device)
         for actual, expected in zip(compiled(*inputs), run(*inputs), strict=True):
             assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("format", ["e4m3:row", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_nan_code_or_scale_spoils_its_own_row_alone(backend, format, dtype):
+    w = weight_operands.random(40, 300, format, scale_dtype=torch.float32)
+    codes, scales = w.codes.view(torch.uint8).clone(), w.scales.clone()
+    spoiled = [3, 21]
+    scales[3, -1] = 255 if scales.dtype == torch.uint8 else torch.nan
+    if w.format.element == "e4m3":
+        codes[21, 130] = 0xFF
+    else:
+        scales[21, 0] = 255
+    x = operands.floats(5, 300, device=backend.device, dtype=dtype)
+    layer = Linear(octad.QTensor.from_codes(codes.view(w.codes.dtype), scales, format).to(backend.device))
+    y = layer(x).cpu()
+    assert y.isnan().tolist() == [[row in spoiled for row in range(40)]] * 5
+    # Clean weights in the same buffer leave no trace of them.
+    layer.load(w)
+    assert_product(backend, layer(x), x, w)
