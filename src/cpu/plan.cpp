@@ -71,8 +71,9 @@ Choices choices_for(Isa isa, const Product& product, Abilities abilities) {
 Choices choices_for(Isa isa, const WeightOnlyProduct& product, Abilities abilities) {
   const Multipliers* matrix = matrix_multipliers_of(isa);
   const Coding coding = product.w.coding;
-  return {pick(kernels_of(isa)->multipliers, coding, abilities.has_dot_products),
-          matrix != nullptr && suits_matrices(outline_of(product)) ? pick(*matrix, coding, false) : nullptr, false};
+  const Multiplier* vector = pick(kernels_of(isa)->multipliers, coding, abilities.has_dot_products);
+  return {vector, matrix != nullptr && suits_matrices(outline_of(product)) ? pick(*matrix, coding, false) : nullptr,
+          abilities.multiplies_subnormals && vector->subnormal != nullptr};
 }
 
 Product outline_of(const WeightOnlyProduct& product) {

@@ -210,6 +210,9 @@ void check_activations(std::string_view operation, const Format& weights, const 
   }
   check_same_element(format, *activations, weights);
   check_amax_cap(cap, amax_cap, kSmallestAmax);
+  if (is_capped && (!has_arithmetic(*activations) || activations->element == Element::kE4M3Fnuz)) {
+    cap.refuse("none for " + activations->str() + ", to which no device quantizes activations", describe(amax_cap));
+  }
   if (!has_input_scale) return;
   if (!spans_matrices(*activations)) format.refuse("the block tensor beside input_scale", activations->str());
   if (is_capped) cap.refuse("none beside input_scale", describe(amax_cap));

@@ -215,6 +215,9 @@ REFUSALS |= {
     f"Linear: activations: expected the block tensor beside input_scale, got {GROUPS}": lambda t: Linear(
         t.w, None, GROUPS, input_scale=1.0
     ),
+    "Linear: amax_cap: expected none for mxfp8, to which no device quantizes activations, got 2": lambda t: Linear(
+        t.w, None, "mxfp8", amax_cap=2
+    ),
     "Linear: amax_cap: expected none beside input_scale, got 2": lambda t: Linear(
         t.w, None, TENSOR, input_scale=1.0, amax_cap=2
     ),
