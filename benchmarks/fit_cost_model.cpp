@@ -86,8 +86,7 @@ double loss(const Sweep& sweep, const Costs& costs) {
   double sum = 0;
   for (const Case& each : sweep.cases) {
     const Verdict any = judge(each, sweep.device, costs, false);
-    sum += any.blurred_regret + any.regret / 4 + any.error +
-           judge(each, sweep.device, costs, true).blurred_regret / 3;
+    sum += any.blurred_regret + any.regret / 4 + any.error + judge(each, sweep.device, costs, true).blurred_regret / 3;
   }
   return sum;
 }
