@@ -6,6 +6,7 @@
 
 #include "cpu/isa.h"
 #include "formats/bit_streams.h"
+#include "formats/experts.h"
 #include "formats/operands.h"
 #include "formats/range_check.h"
 #include "formats/weight_only.h"
@@ -43,5 +44,14 @@ std::string explain_matmul(Isa isa, const Product& product, const Context& conte
 size_t matmul_workspace_bytes(Isa isa, const WeightOnlyProduct& product, const Context& context);
 void matmul(Isa isa, const WeightOnlyProduct& product, const Context& context);
 std::string explain_matmul(Isa isa, const WeightOnlyProduct& product, const Context& context);
+
+size_t matmul_workspace_bytes(Isa isa, const GroupedProduct& product, const Context& context);
+void matmul(Isa isa, const GroupedProduct& product, const Context& context);
+std::string explain_matmul(Isa isa, const GroupedProduct& product, const Context& context);
+
+/// All its tokens at once: `ops` cuts long prompts into chunks.
+size_t experts_workspace_bytes(Isa isa, const ExpertLayer& layer, const Context& context);
+void experts(Isa isa, const ExpertLayer& layer, const Context& context);
+std::string explain_experts(Isa isa, const ExpertLayer& layer, const Context& context);
 
 }  // namespace octad::cpu

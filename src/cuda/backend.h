@@ -5,6 +5,7 @@
 #include <string>
 
 #include "formats/bit_streams.h"
+#include "formats/experts.h"
 #include "formats/operands.h"
 #include "formats/range_check.h"
 #include "formats/weight_only.h"
@@ -41,5 +42,14 @@ void unpack(int device, const Repacking& repacking, const Context& context);
 size_t matmul_workspace_bytes(int device, const WeightOnlyProduct& product, const Context& context);
 void matmul(int device, const WeightOnlyProduct& product, const Context& context);
 std::string explain_matmul(int device, const WeightOnlyProduct& product, const Context& context);
+
+size_t matmul_workspace_bytes(int device, const GroupedProduct& product, const Context& context);
+void matmul(int device, const GroupedProduct& product, const Context& context);
+std::string explain_matmul(int device, const GroupedProduct& product, const Context& context);
+
+/// All its tokens at once: `ops` cuts long prompts into chunks.
+size_t experts_workspace_bytes(int device, const ExpertLayer& layer, const Context& context);
+void experts(int device, const ExpertLayer& layer, const Context& context);
+std::string explain_experts(int device, const ExpertLayer& layer, const Context& context);
 
 }  // namespace octad::cuda

@@ -33,5 +33,11 @@ void unpack(int, const Repacking&, const Context&) { refuse(); }
 size_t matmul_workspace_bytes(int, const WeightOnlyProduct&, const Context&) { refuse(); }
 void matmul(int, const WeightOnlyProduct&, const Context&) { refuse(); }
 std::string explain_matmul(int, const WeightOnlyProduct&, const Context&) { refuse(); }
+size_t matmul_workspace_bytes(int, const GroupedProduct&, const Context&) { refuse(); }
+void matmul(int, const GroupedProduct&, const Context&) { refuse(); }
+std::string explain_matmul(int, const GroupedProduct&, const Context&) { refuse(); }
+size_t experts_workspace_bytes(int, const ExpertLayer&, const Context&) { refuse(); }
+void experts(int, const ExpertLayer&, const Context&) { refuse(); }
+std::string explain_experts(int, const ExpertLayer&, const Context&) { refuse(); }
 
 }  // namespace octad::cuda
