@@ -105,6 +105,14 @@ def index_by_position(cols: int, format: Format, device: torch.device) -> Tensor
     return torch.arange(cols, dtype=torch.int32, device=device) // (width if width > 0 else max(cols, 1))
 
 
+def packed_codes(q: "QTensor") -> dict[str, Tensor]:
+    """As compressed-tensors stores them. It packs even int8 if activations are not quantized."""
+    tensors = _words_of("to_checkpoint", q.format, COMPRESSED_TENSORS)[0].write(q.codes)
+    if holds_integers(q.format):
+        tensors["weight_shape"] = torch.tensor(q.shape, device=q.codes.device)
+    return tensors
+
+
 def write(q: "QTensor", layout: str) -> dict[str, Tensor]:
     """For a matrix with strided scales. Its origin is not stored."""
     format, index, device = q.format, q.group_index, q.codes.device
@@ -119,11 +127,9 @@ def write(q: "QTensor", layout: str) -> dict[str, Tensor]:
         return tensors
 
     is_packed = format.bits < 8 or has_zeros(format)
-    tensors = codes.write(q.codes) if is_packed else {"weight": q.codes}
+    tensors = packed_codes(q) if is_packed else {"weight": q.codes}
     scales = q.to(scale_dtype=torch.uint8).scales if has_e8m0_scales(format) else q.scales
     tensors["weight_scale"] = scales.reshape(1) if format.block[0] < 0 else scales.contiguous()
-    if is_packed and holds_integers(format):
-        tensors["weight_shape"] = torch.tensor(q.shape, device=device)
     if q.zeros is not None:
         tensors |= zeros.write(q.zeros)
     if index is not None:
