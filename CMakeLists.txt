@@ -29,14 +29,18 @@ add_library(octad STATIC
   src/ops/dispatch.cpp
   src/ops/info.cpp
   src/ops/matmul.cpp
+  src/ops/matmul_arguments.cpp
   src/ops/norm.cpp
   src/ops/packed_weights.cpp
+  src/ops/product_steps.cpp
   src/ops/quantize.cpp
   src/ops/quantize_weights.cpp
   src/ops/quantized.cpp
   src/ops/rotary.cpp
+  src/ops/scaled_call.cpp
   src/ops/stacks.cpp
   src/ops/weight_only.cpp
+  src/ops/weight_only_call.cpp
   src/ops/workspace.cpp
   src/reference/matmul.cpp
   src/reference/rows.cpp)

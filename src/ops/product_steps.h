@@ -1,0 +1,92 @@
+// The steps that bring the operands of any product to the form that the back ends take, and the call of those.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "ops/dispatch.h"
+#include "ops/quantized.h"
+#include "reference/reference.h"
+
+namespace octad::ops {
+
+constexpr const char* kScalarReason = "scalar reference: no vector instruction set is selected";
+
+/// Hands out the start of a workspace to the steps before a product. Without a workspace, steps only count bytes.
+class Scratch {
+ public:
+  Scratch() = default;
+  explicit Scratch(const Context& context) : rest_(context), runs_(true) {}
+
+  [[nodiscard]] bool runs() const { return runs_; }
+  [[nodiscard]] size_t taken_bytes() const { return taken_bytes_; }
+  /// With the workspace that is left.
+  [[nodiscard]] const Context& rest() const { return rest_; }
+
+  void* take(int64_t bytes);
+  /// A contiguous matrix.
+  Matrix take(DType dtype, int64_t rows, int64_t cols);
+
+ private:
+  Context rest_{};
+  bool runs_ = false;
+  size_t taken_bytes_ = 0;
+};
+
+/// Floats, or codes whose scales may not yet be float32 in one strided matrix.
+struct ScaledOperand {
+  ScaledMatrix matrix{};
+  /// Present if the scales are in another form.
+  std::optional<QuantizedStack> stored{};
+
+  /// The matrices of a checked view as one.
+  static ScaledOperand joined(const Argument& argument, const QuantizedView& view);
+
+  [[nodiscard]] ScaledMatrix prepare(Device device, Scratch& scratch) const;
+};
+
+/// Writes the scales of `stored` to those of `to`, a contiguous matrix with the rows of all batches.
+void widen_scales(Device device, const QuantizedStack& stored, const ScaledMatrix& to, const Context& context);
+
+void check_input_scale(const Argument& argument, const TensorView& input_scale, Device device);
+ActivationFormat activation_format(const Format& format, const std::optional<TensorView>& input_scale, float amax_cap);
+
+template <class AnyProduct>
+size_t product_workspace_bytes(Device device, const AnyProduct& product, const Context& context) {
+  return dispatch(
+      device, [&](int gpu) { return cuda::matmul_workspace_bytes(gpu, product, context); },
+      [&](cpu::Isa isa) { return cpu::matmul_workspace_bytes(isa, product, context); }, [] { return size_t{0}; });
+}
+
+template <class AnyProduct>
+void run_product(Device device, const AnyProduct& product, const Context& context) {
+  dispatch(
+      device, [&](int gpu) { cuda::matmul(gpu, product, context); },
+      [&](cpu::Isa isa) { cpu::matmul(isa, product, context); }, [&] { reference::matmul(product); });
+}
+
+template <class AnyProduct>
+std::string explain_product(Device device, const AnyProduct& product, const Context& context) {
+  return dispatch(
+      device, [&](int gpu) { return cuda::explain_matmul(gpu, product, context); },
+      [&](cpu::Isa isa) { return cpu::explain_matmul(isa, product, context); },
+      [] { return std::string(kScalarReason); });
+}
+
+/// Refuses an input that has no data, or that overlaps `out`.
+template <class Input>
+void check_input(const Argument& out_argument, const TensorView& out, const Argument& argument, const Input& input) {
+  check_has_data(argument, input);
+  check_apart(out_argument, out, argument, input);
+}
+
+inline void check_input(const Argument& out_argument, const TensorView& out, const Argument& argument,
+                        const PackedWeights& input) {
+  check_input(out_argument, out, argument, as_bytes(input));
+}
+
+}  // namespace octad::ops
