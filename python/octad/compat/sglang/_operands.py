@@ -1,0 +1,58 @@
+"""Upstream's loose codes and scales as QTensors. They are on the way to every kernel, so the core checks them."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from octad import Format, QTensor
+from octad._checks import check_dtype
+from octad.compat.sglang._errors import Kind, fail
+
+FP8 = torch.float8_e4m3fn
+
+_ELEMENTS = {FP8: "e4m3", torch.float8_e4m3fnuz: "e4m3fnuz", torch.int8: "int8"}
+_CODE_DTYPES = tuple(_ELEMENTS)
+
+
+def element_of(dtype: torch.dtype) -> str:
+    if dtype not in _CODE_DTYPES:
+        check_dtype("codes", "dtype", dtype, _CODE_DTYPES)
+    return _ELEMENTS[dtype]
+
+
+def block_format(dtype: torch.dtype, rows: int, cols: int, is_e8m0: bool = False) -> Format:
+    # `index` makes torch.compile settle on an integer that it would keep symbolic.
+    return Format(f"{element_of(dtype)}:{operator.index(rows)}x{operator.index(cols)}{':e8m0' if is_e8m0 else ''}")
+
+
+def block_extents(block_size: Sequence[int], kind: Kind = AssertionError) -> tuple[int, int]:
+    if block_size is None or len(block_size) != 2 or block_size[0] <= 0 or block_size[1] <= 0:
+        fail("block_size", "two positive extents", block_size, kind)
+    return block_size[0], block_size[1]
+
+
+def in_blocks(codes: Tensor, scales: Tensor, rows: int, cols: int, is_e8m0: bool = False) -> QTensor:
+    """int32 scales are packed UE8M0 bytes, which upstream repeats for each row of a block. uint8 ones are unpacked."""
+    if scales.dtype == torch.int32:
+        return QTensor(codes, scales, block_format(codes.dtype, 1, cols, True), "packed")
+    if scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.view(torch.uint8)
+    return QTensor(codes, scales, block_format(codes.dtype, rows, cols, is_e8m0 or scales.dtype == torch.uint8))
+
+
+def in_rows(codes: Tensor, scales: Tensor) -> QTensor:
+    """A matrix under one scale, or under one for each row. The scales may have any shape."""
+    block = "tensor" if scales.numel() == 1 else "row"
+    return QTensor(codes, scales.reshape(scales.numel(), 1), Format(f"{element_of(codes.dtype)}:{block}"))
+
+
+def under_one_scale(codes: Tensor, scale: Tensor) -> QTensor:
+    return QTensor.from_codes(codes, scale.view([1] * codes.dim()), f"{element_of(codes.dtype)}:tensor")
+
+
+def bare_scales(scales: Tensor, rows: int, is_e8m0: bool = False) -> QTensor:
+    """Scales without codes, to convert them. A scale stands for one column of up to 128 of the `rows` rows."""
+    codes = scales.new_empty(1, dtype=FP8).expand(*scales.shape[:-2], rows, scales.shape[-1])
+    return QTensor.from_codes(codes, scales, block_format(FP8, 1 if rows == scales.shape[-2] else 128, 1, is_e8m0))
