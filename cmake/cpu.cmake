@@ -1,12 +1,17 @@
 target_sources(octad PRIVATE
   src/cpu/activations.cpp
+  src/cpu/any_product.cpp
   src/cpu/bit_streams.cpp
   src/cpu/convert.cpp
+  src/cpu/expert_products.cpp
+  src/cpu/experts.cpp
+  src/cpu/grouped_matmul.cpp
   src/cpu/isa.cpp
   src/cpu/matmul.cpp
   src/cpu/pack.cpp
   src/cpu/panels.cpp
   src/cpu/parallel.cpp
+  src/cpu/passes.cpp
   src/cpu/patches.cpp
   src/cpu/plan.cpp
   src/cpu/processor.cpp

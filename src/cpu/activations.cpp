@@ -4,7 +4,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "cpu/parallel.h"
 #include "cpu/views.h"
 
 namespace octad::cpu {
@@ -53,17 +52,13 @@ void split_pairs(Word* words, int count, Word* rest) {
 
 }  // namespace
 
-template <class T>
-T* Activations::take(int64_t count) {
-  const uintptr_t start = end_;
-  end_ += round_up(count * sizeof(T), kCacheLineBytes);
-  return reinterpret_cast<T*>(start);
-}
-
-Activations::Activations(const RowKernels* kernels, const Product& product, const Plan& plan, void* workspace,
-                         SegmentCount count)
+Activations::Activations(const RowKernels* kernels, const AnyProduct& product, const Plan& plan, const Rows& rows,
+                         void* workspace, SegmentCount count)
     : kernels_(kernels),
       a_(product.a),
+      rows_(rows),
+      column_order_(product.order),
+      packed_cols_(product.grouped ? product.grouped->cols : product.k()),
       multiplier_(*plan.multiplier),
       order_(plan.method == Method::kDot ? multiplier_.dot_order : LineOrder::kPlain),
       weight_offset_(plan.method == Method::kDot ? multiplier_.dot_weight_offset : multiplier_.weight_offset),
@@ -75,52 +70,56 @@ Activations::Activations(const RowKernels* kernels, const Product& product, cons
                            : static_cast<int>(multiplier_.add_spills != nullptr && plan.method != Method::kDot)),
       tries_subnormals_(plan.tries_subnormals),
       count_(count),
-      tokens_(plan.pass_tokens),
-      end_(reinterpret_cast<uintptr_t>(workspace)),
+      tokens_(rows.count),
+      arena_(workspace),
       // A matrix register that starts at the last token reads on.
-      words_(take<Word>(round_up(count.words, kChunkWords) * tokens_ +
-                        (plan.method == Method::kMatrix ? kMatrixSide * kChunkWords : 0))),
-      segments_(take<Segment>(count.segments)),
-      factors_(take<float>(tokens_)),
-      token_scales_(
-          take<TokenScale>(multiplier_.operand != DType::kFloat32 ? count.segments * segment_groups_ * tokens_ : 0)),
-      spill_starts_(take<int32_t>(spills_per_word_ != 0 ? count.segments * (tokens_ + 1) : 0)),
-      spills_(take<Spill>(count.words * spills_per_word_ * tokens_)) {}
+      words_(arena_.take<Word>(round_up(count.words, kChunkWords) * tokens_ +
+                               (plan.method == Method::kMatrix ? kMatrixSide * kChunkWords : 0))),
+      segments_(arena_.take<Segment>(count.segments)),
+      factors_(arena_.take<float>(tokens_)),
+      token_scales_(arena_.take<TokenScale>(
+          multiplier_.operand != DType::kFloat32 ? count.segments * segment_groups_ * tokens_ : 0)),
+      spill_starts_(arena_.take<int32_t>(spills_per_word_ != 0 ? count.segments * (tokens_ + 1) : 0)),
+      spills_(arena_.take<Spill>(count.words * spills_per_word_ * tokens_)) {}
 
-size_t Activations::workspace_bytes(const Product& product, const Plan& plan) {
-  return Activations(nullptr, product, plan, nullptr, cut_segments(product, plan, nullptr)).end_;
+size_t Activations::workspace_bytes(const AnyProduct& product, const Plan& plan) {
+  const Rows rows{0, plan.pass_tokens};
+  return Activations(nullptr, product, plan, rows, nullptr, cut_segments(product, plan, nullptr)).arena_.taken_bytes();
 }
 
-Activations::Activations(const RowKernels& kernels, const Product& product, const WeightOnlyProduct* weight_only,
-                         const Plan& plan, void* workspace)
-    : Activations(&kernels, product, plan, workspace, cut_segments(product, plan, nullptr)) {
-  weight_only_ = weight_only;
+Activations::Activations(const RowKernels& kernels, const AnyProduct& product, const Plan& plan, const Rows& rows,
+                         void* workspace)
+    : Activations(&kernels, product, plan, rows, workspace, cut_segments(product, plan, nullptr)) {
   cut_segments(product, plan, segments_);
 }
 
-void Activations::convert(int64_t first, int64_t tokens) {
-  tokens_ = tokens;
-  const auto all_words = static_cast<double>(tokens * count_.words);
-  if (multiplier_.operand == kFixedPoint) {
-    parallel_for(tokens, threads_for(kCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
-      for (int64_t token = begin; token < end; ++token) choose_excess(token, find_amax(first + token));
-    });
-    parallel_for(count_.segments / limbs_, threads_for(kSpillCyclesPerWord * all_words),
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t chunk = begin; chunk < end; ++chunk) fix_chunk(first, segments_ + chunk * limbs_);
-                 });
-    return;
+Work Activations::token_work() const {
+  return Work::of(tokens_, kCyclesPerWord * static_cast<double>(tokens_ * count_.words));
+}
+
+void Activations::convert_tokens(int64_t begin, int64_t end) {
+  for (int64_t token = begin; token < end; ++token) {
+    if (multiplier_.operand == kFixedPoint) {
+      choose_excess(token, find_amax(rows_[token]));
+    } else if (multiplier_.operand == DType::kFloat32) {
+      convert_to_floats(rows_[token], token);
+    } else if (a_.is_quantized()) {
+      convert_codes(rows_[token], token);
+    } else {
+      convert_bfloat16(rows_[token], token);
+    }
   }
-  const auto convert_token = multiplier_.operand == DType::kFloat32 ? &Activations::convert_to_floats
-                             : a_.is_quantized()                    ? &Activations::convert_codes
-                                                                    : &Activations::convert_bfloat16;
-  parallel_for(tokens, threads_for(kCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin; token < end; ++token) (this->*convert_token)(first + token, token);
-  });
-  if (spills_per_word_ == 0) return;
-  parallel_for(count_.segments, threads_for(kSpillCyclesPerWord * all_words), [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) find_spills(segments_[index]);
-  });
+}
+
+Work Activations::segment_work() const {
+  const int64_t steps = spills_per_word_ == 0 ? 0 : count_.segments / limbs_;
+  return Work::of(steps, kSpillCyclesPerWord * static_cast<double>(tokens_ * count_.words));
+}
+
+void Activations::finish_segments(int64_t begin, int64_t end) const {
+  for (int64_t step = begin; step < end; ++step) {
+    multiplier_.operand == kFixedPoint ? fix_chunk(segments_ + step * limbs_) : find_spills(segments_[step]);
+  }
 }
 
 DotTile Activations::dot_tile() const {
@@ -142,12 +141,12 @@ void* Activations::clear_padding(const Segment& segment, int64_t token) const {
 // Those columns of a row in the order of the weights, side by side. Padding is zero.
 Matrix Activations::gather(int64_t row, int64_t first, int64_t end, void* buffer) const {
   const Matrix& a = a_.values;
-  if (weight_only_ == nullptr || (weight_only_->order.is_identity() && end <= a.cols)) {
+  if (column_order_.is_identity() && end <= a.cols) {
     return with_contiguous_rows(window(a, row, first, 1, end - first), buffer);
   }
   const auto gather_into = [&]<class Bits>(Bits* to) {
-    const ColumnOrder order = weight_only_->order;
-    const int64_t cols = weight_only_->w.cols;
+    const ColumnOrder order = column_order_;
+    const int64_t cols = packed_cols_;
     for (int64_t col = first; col < end; ++col) {
       const int64_t source = col < cols ? order.source(col) : -1;
       const Bits bits = source < 0 ? 0 : *a.at<Bits>(row, source);
@@ -242,7 +241,7 @@ void Activations::convert_codes(int64_t row, int64_t token) {
 }
 
 // The first limb has the spills.
-void Activations::fix_chunk(int64_t first_row, const Segment* limbs) const {
+void Activations::fix_chunk(const Segment* limbs) const {
   const Segment& first = limbs[0];
   const Segment& last = limbs[limbs_ - 1];
   if (limbs_ != 1) std::fill_n(spill_starts(last), tokens_ + 1, 0);
@@ -251,7 +250,7 @@ void Activations::fix_chunk(int64_t first_row, const Segment* limbs) const {
   alignas(kCacheLineBytes) float values[kFixedPointCols] = {};
   for (int64_t token = 0; token < tokens_; ++token) {
     Word staging[kFixedPointCols];
-    const Matrix from = gather(first_row + token, first.first, first.end, staging);
+    const Matrix from = gather(rows_[token], first.first, first.end, staging);
     kernels_->convert(from.data, from.dtype, values, DType::kFloat32, from.cols,
                       power_of_two(multiplier_.decoder_exponent) / factors_[token]);
     starts[token + 1] = starts[token] + multiplier_.fix({values,

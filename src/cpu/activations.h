@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <span>
 
+#include "cpu/any_product.h"
+#include "cpu/arena.h"
 #include "cpu/kernels.h"
+#include "cpu/parallel.h"
 #include "cpu/plan.h"
 #include "cpu/segments.h"
-#include "formats/operands.h"
 
 namespace octad::cpu {
 
@@ -19,15 +21,19 @@ namespace octad::cpu {
 /// That keeps the sums of a segment, which the weights' scales have not yet reached, clear of overflow and underflow.
 class Activations {
  public:
-  static size_t workspace_bytes(const Product& product, const Plan& plan);
+  static size_t workspace_bytes(const AnyProduct& product, const Plan& plan);
 
-  /// `product` may be the outline of `weight_only`, which is null otherwise.
-  Activations(const RowKernels& kernels, const Product& product, const WeightOnlyProduct* weight_only, const Plan& plan,
+  /// For those rows of `a`, which are no more than a pass of the plan has.
+  Activations(const RowKernels& kernels, const AnyProduct& product, const Plan& plan, const Rows& rows,
               void* workspace);
 
-  /// Takes that many rows of `a` from `first` on.
-  void convert(int64_t first, int64_t tokens);
+  // They are converted in two sweeps. Threads may share the steps of each.
+  [[nodiscard]] Work token_work() const;
+  void convert_tokens(int64_t begin, int64_t end);
+  [[nodiscard]] Work segment_work() const;
+  void finish_segments(int64_t begin, int64_t end) const;
 
+  [[nodiscard]] const Rows& rows() const { return rows_; }
   [[nodiscard]] std::span<const Segment> segments() const { return {segments_, segments_ + count_.segments}; }
 
   [[nodiscard]] Word* words(const Segment& segment, int64_t token) const {
@@ -57,10 +63,8 @@ class Activations {
   [[nodiscard]] float factor(int64_t token) const { return factors_[token]; }
 
  private:
-  Activations(const RowKernels* kernels, const Product& product, const Plan& plan, void* workspace, SegmentCount count);
-
-  template <class T>
-  T* take(int64_t count);
+  Activations(const RowKernels* kernels, const AnyProduct& product, const Plan& plan, const Rows& rows, void* workspace,
+              SegmentCount count);
 
   // Where each token's spills start in the segment's list, and where the last one's end.
   [[nodiscard]] int32_t* spill_starts(const Segment& segment) const {
@@ -78,12 +82,15 @@ class Activations {
   void convert_to_floats(int64_t row, int64_t token);
   void convert_bfloat16(int64_t row, int64_t token);
   void convert_codes(int64_t row, int64_t token);
-  void fix_chunk(int64_t first_row, const Segment* limbs) const;
+  void fix_chunk(const Segment* limbs) const;
   void find_spills(const Segment& segment) const;
 
   const RowKernels* kernels_;
-  const ScaledMatrix& a_;
-  const WeightOnlyProduct* weight_only_ = nullptr;
+  ScaledMatrix a_;
+  Rows rows_;
+  ColumnOrder column_order_;
+  // Of the weights, without the padding at the end of a row.
+  int64_t packed_cols_;
   const Multiplier& multiplier_;
   LineOrder order_;
   int weight_offset_;
@@ -97,8 +104,8 @@ class Activations {
   SegmentCount count_;
   int64_t tokens_;
 
-  // The end of what is taken of the workspace, and the parts.
-  uintptr_t end_;
+  // The workspace, and its parts.
+  Arena arena_;
   Word* words_;
   Segment* segments_;
   float* factors_;

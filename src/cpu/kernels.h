@@ -234,6 +234,8 @@ struct Multipliers {
   Multiplier e4m3;
   Multiplier fnuz;
   Multiplier int8;
+  Multiplier float16;
+  Multiplier bfloat16;
   /// For int8 codes on both sides. The second, if there is one, needs `processor_has_dot_products`.
   const Multiplier* integers;
   const Multiplier* integer_dots;
@@ -248,7 +250,8 @@ struct Kernels {
   /// `to = sums * factor + addends`, rounded once. Reads whole panels of both.
   void (*finish)(const float* sums, float factor, const float* addends, void* to, DType to_dtype, int count);
 
-  /// Puts `kPanelRows` rows of `cols` FP8 codes in panel order. Says whether one of them is E4M3's NaN.
+  /// Puts `kPanelRows` rows of `cols` FP8 codes in panel order, which transposes pairs of bytes. Says whether one of
+  /// them is E4M3's NaN.
   bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);
 
   /// Writes a group every `kSumsStride` elements.

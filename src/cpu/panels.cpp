@@ -81,6 +81,23 @@ RowMask gather_block(const Kernels* kernels, const Matrix& codes, uint8_t* panel
   return find_nan_rows(codes.dtype, panel, cpu_panels::panel_bytes(codes.cols));
 }
 
+// One column after another, so a pair of FP8 codes and a 16-bit float move alike.
+void gather_halves(const Kernels& kernels, const Matrix& halves, uint8_t* panel) {
+  int64_t done = 0;
+  if (halves.rows == kPanelRows && halves.col_stride == 1) {
+    done = halves.cols * 2 / kInterleaveCols * kInterleaveCols;
+    for (int64_t byte = 0; byte < done; byte += kBlockSize) {
+      kernels.interleave(static_cast<const uint8_t*>(halves.data) + byte, halves.row_stride * 2,
+                         static_cast<int>(std::min<int64_t>(done - byte, kBlockSize)), panel + byte * kPanelRows);
+    }
+  }
+  if (done == halves.cols * 2) return;
+  uint8_t* to = panel + done * kPanelRows;
+  const Matrix rest = window(halves, 0, done / 2, kPanelRows, halves.cols);
+  memset(to, 0, 2 * cpu_panels::panel_bytes(rest.cols));
+  copy(rest, {to, rest.dtype, rest.rows, rest.cols, 1, kPanelRows});
+}
+
 template <DType kDType>
 void scatter_block(const uint8_t* panel, const Matrix codes) {
   constexpr int kGroup = group_cols(kDType);
@@ -96,6 +113,10 @@ void scatter_block(const uint8_t* panel, const Matrix codes) {
 }  // namespace
 
 RowMask gather_panel(const Kernels* kernels, const Matrix& codes, uint8_t* panel) {
+  if (codes.holds_floats()) {
+    gather_halves(*kernels, codes, panel);
+    return 0;
+  }
   RowMask nan_rows = 0;
   for (int64_t col = 0; col < codes.cols; col += kBlockSize) {
     nan_rows |= gather_block(kernels, window(codes, 0, col, kPanelRows, kBlockSize), panel + col * kPanelRows);

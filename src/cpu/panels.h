@@ -9,7 +9,7 @@
 namespace octad::cpu {
 
 /// Writes at most `kPanelRows` rows of codes in panel order, with the padding, and returns the rows that hold
-/// a NaN. `kernels` may be null.
+/// a NaN. `kernels` may be null, but not for 16-bit floats, whose NaNs need no list.
 RowMask gather_panel(const Kernels* kernels, const Matrix& codes, uint8_t* panel);
 
 void scatter_panel(const uint8_t* panel, const Matrix& codes);

@@ -10,6 +10,17 @@ namespace octad::cpu {
 /// more than it saves.
 int threads_for(double cycles);
 
+/// Steps that take about equally long.
+struct Work {
+  int64_t steps;
+  /// Above 0.
+  int64_t cycles_per_step;
+
+  static Work of(int64_t steps, double cycles) {
+    return {steps, steps == 0 ? 1 : static_cast<int64_t>(cycles) / steps + 1};
+  }
+};
+
 using RangeFunction = void (*)(const void* closure, int64_t begin, int64_t end);
 void run_ranges(int64_t count, int threads, RangeFunction function, const void* closure);
 

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "formats/cpu_groups.h"
-
 namespace octad::cpu {
 namespace {
 
 // With fewer, threads would wait long for the one that has the last task.
-constexpr int64_t kTasksPerThread = 8;
+constexpr int kTasksPerThread = 8;
 
 // With fewer, decoding the weights for each task costs more than the better balance gains.
 constexpr int kLeastTaskTokens = 48;
@@ -30,16 +28,22 @@ std::string count_of(int64_t count, const std::string& noun) {
 
 bool sums_integers(const Product& product) { return product.a.values.dtype == DType::kInt8; }
 
-const Multiplier* pick(const Multipliers& all, const Product& product, bool has_dot_products) {
-  if (sums_integers(product)) return has_dot_products && all.integer_dots != nullptr ? all.integer_dots : all.integers;
-  const DType weights = product.w.values.dtype;
-  return weights == DType::kE4M3 ? &all.e4m3 : weights == DType::kE4M3Fnuz ? &all.fnuz : &all.int8;
-}
-
 const Multiplier* pick(const Multipliers& all, Coding coding, bool has_dot_products) {
   if (coding == Coding::kE4M3) return &all.e4m3;
   const LevelMultipliers& levels = has_dot_products && all.level_dots != nullptr ? *all.level_dots : *all.levels;
   return coding == Coding::kUInt4 ? &levels.uint4 : coding == Coding::kUInt8 ? &levels.uint8 : &levels.e2m1;
+}
+
+const Multiplier* pick(const Multipliers& all, const AnyProduct& product, bool has_dot_products) {
+  if (product.grouped) return pick(all, product.grouped->coding, has_dot_products);
+  if (sums_integers(product)) return has_dot_products && all.integer_dots != nullptr ? all.integer_dots : all.integers;
+  switch (product.w.values.dtype) {
+    case DType::kE4M3: return &all.e4m3;
+    case DType::kE4M3Fnuz: return &all.fnuz;
+    case DType::kFloat16: return &all.float16;
+    case DType::kBFloat16: return &all.bfloat16;
+    default: return &all.int8;
+  }
 }
 
 bool has_blocks_of_whole_lines(const ScaledMatrix& side) {
@@ -54,37 +58,23 @@ bool suits_dot_products(const Product& product) {
 
 bool suits_matrices(const Product& product) {
   const ScaledMatrix& a = product.a;
-  if (product.w.block_cols < kLeastMatrixCols) return false;
+  if (product.w.block_cols < kLeastMatrixCols || product.w.values.dtype == DType::kFloat16) return false;
   // bfloat16 holds every code, but not every float16 or float32.
   return a.is_quantized() ? a.block_cols >= kLeastMatrixCols : a.values.dtype == DType::kBFloat16;
 }
 
 }  // namespace
 
-Choices choices_for(Isa isa, const Product& product, Abilities abilities) {
+Choices choices_for(Isa isa, const AnyProduct& product, Abilities abilities) {
   const Multiplier* vector = pick(kernels_of(isa)->multipliers, product, abilities.has_dot_products);
   const Multipliers* matrix = matrix_multipliers_of(isa);
   return {vector, matrix != nullptr && suits_matrices(product) ? pick(*matrix, product, false) : nullptr,
           abilities.multiplies_subnormals && vector->subnormal != nullptr};
 }
 
-Choices choices_for(Isa isa, const WeightOnlyProduct& product, Abilities abilities) {
-  const Multipliers* matrix = matrix_multipliers_of(isa);
-  const Coding coding = product.w.coding;
-  const Multiplier* vector = pick(kernels_of(isa)->multipliers, coding, abilities.has_dot_products);
-  return {vector, matrix != nullptr && suits_matrices(outline_of(product)) ? pick(*matrix, coding, false) : nullptr,
-          abilities.multiplies_subnormals && vector->subnormal != nullptr};
-}
-
-Product outline_of(const WeightOnlyProduct& product) {
-  const GroupedWeights& w = product.w;
-  const Matrix codes{nullptr, DType::kUInt8, w.rows, cpu_groups::Layout(w).padded_cols};
-  return {{product.a, {}}, {codes, {}, 1, w.group_cols, Packing::kCpuPanels}, product.bias, product.out};
-}
-
-Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant) {
+Plan make_plan(const Choices& choices, const Product& product, int64_t rows, bool batch_invariant) {
   const Multiplier* vector = choices.vector;
-  const int tokens = static_cast<int>(even_share(product.m(), kMaxTaskTokens, kMaxTileTokens));
+  const int tokens = static_cast<int>(even_share(rows, kMaxTaskTokens, kMaxTileTokens));
   // Integer sums are exact in any order.
   const bool may_reorder = !batch_invariant || sums_integers(product);
   if (may_reorder && tokens <= vector->dot_tokens && suits_dot_products(product)) {
@@ -105,11 +95,12 @@ double estimate_cycles(const Product& product, const Plan& plan) {
   return weights * (static_cast<double>(plan.pass_tokens) / plan.multiplier->terms_per_cycle + kCyclesPerWeight);
 }
 
-Plan share_out(const Product& product, Plan plan, int threads) {
+Plan share_out(const Product& product, Plan plan, int threads, double part) {
   plan.threads = threads;
   const auto has_too_few_tasks = [&] {
     const int64_t across = ceil_div(ceil_div(product.n(), kPanelRows), plan.task_panels);
-    return threads > 1 && across * ceil_div(plan.pass_tokens, plan.task_tokens) < threads * kTasksPerThread;
+    const int64_t tasks = across * ceil_div(plan.pass_tokens, plan.task_tokens);
+    return threads > 1 && static_cast<double>(tasks) < threads * kTasksPerThread * part;
   };
   while (has_too_few_tasks() && plan.task_panels > plan.tile_panels) plan.task_panels /= 2;
   while (has_too_few_tasks() && plan.task_tokens >= 2 * kLeastTaskTokens) {

@@ -4,10 +4,9 @@
 #include <cstdint>
 #include <string>
 
+#include "cpu/any_product.h"
 #include "cpu/isa.h"
 #include "cpu/kernels.h"
-#include "formats/operands.h"
-#include "formats/weight_only.h"
 
 namespace octad::cpu {
 
@@ -55,20 +54,16 @@ struct Abilities {
   bool multiplies_subnormals;
 };
 
-Choices choices_for(Isa isa, const Product& product, Abilities abilities);
-Choices choices_for(Isa isa, const WeightOnlyProduct& product, Abilities abilities);
+Choices choices_for(Isa isa, const AnyProduct& product, Abilities abilities);
 
-/// What plans and segments need of a weight-only product. K counts the packed columns, with all their padding.
-Product outline_of(const WeightOnlyProduct& product);
-
-/// The plan for one thread. The workspace follows from it.
-Plan make_plan(const Choices& choices, const Product& product, bool batch_invariant);
+/// The plan for that many of its rows and one thread. The workspace follows from it.
+Plan make_plan(const Choices& choices, const Product& product, int64_t rows, bool batch_invariant);
 
 /// About how long a pass takes one core.
 double estimate_cycles(const Product& product, const Plan& plan);
 
-/// That plan with tasks for this many threads.
-Plan share_out(const Product& product, Plan plan, int threads);
+/// That plan with tasks for this many threads, of whose work a pass is that part.
+Plan share_out(const Product& product, Plan plan, int threads, double part = 1);
 
 /// The method's name, then after a colon the plan and the reason for it.
 std::string describe(const Choices& choices, const Product& product, const Plan& plan);

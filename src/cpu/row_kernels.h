@@ -6,6 +6,10 @@
 #include "formats/bit_streams.h"
 #include "formats/weight_rule.h"
 
+namespace octad {
+struct Gating;
+}
+
 namespace octad::cpu {
 
 constexpr int kCacheLineBytes = 64;
@@ -86,6 +90,10 @@ struct RowKernels {
 
   /// `to = silu(gate) * up`, both steps rounded. `to` may be `gate`.
   void (*silu_mul)(const void* gate, const void* up, DType dtype, int64_t count, void* to);
+  /// Replaces `gate` by the gating of both, rounded once.
+  void (*apply_gating)(const Gating& gating, void* gate, const void* up, DType dtype, int64_t count);
+  /// `sums = fma(weight, x, sums)`.
+  void (*add_weighted)(const void* x, DType dtype, int64_t count, float weight, float* sums);
   /// The sum of `(t * factor)^2` in float32, in an order that depends only on the count.
   float (*sum_squares)(const NormRun& run, float factor);
   /// `to = t * factor * weight`. `to` may be `x`. If asked to, it also writes `t` to the residual.

@@ -34,7 +34,7 @@ void TaskWeights::gather_codes(const Segment& segment) {
   end_col_ = std::min(first_col_ + std::max(segment.depth, kBlockSize), round_up(codes.cols, cpu_panels::kColMultiple));
   const int64_t cols = end_col_ - first_col_;
   for (int panel = 0; panel < panels_; ++panel) {
-    uint8_t* to = gathered_ + panel * cols * kPanelRows;
+    uint8_t* to = gathered_ + panel * cols * col_bytes_;
     const Matrix from = window(codes, (first_panel_ + panel) * kPanelRows, first_col_, kPanelRows, cols);
     nan_rows_[panel] |= gather_panel(&kernels_, from, to);
     codes_[panel] = to;

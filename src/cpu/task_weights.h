@@ -15,7 +15,7 @@ namespace octad::cpu {
 class TaskWeights {
  public:
   TaskWeights(const Kernels& kernels, const ScaledMatrix& w, const Plan& plan)
-      : kernels_(kernels), w_(w), plan_(plan) {}
+      : kernels_(kernels), w_(w), plan_(plan), col_bytes_(int64_t{kPanelRows} * w.values.element_bytes()) {}
 
   void start_task(int64_t first_panel, int panels);
 
@@ -28,7 +28,7 @@ class TaskWeights {
   /// Fills in what concerns the weights, for the task's panels from `panel` on.
   void describe(const Segment& segment, int panel, Tile& tile) const {
     for (int slot = 0; slot < kMaxTilePanels; ++slot) {
-      tile.codes[slot] = codes_[(panel + slot) % kMaxTilePanels] + (segment.col - first_col_) * kPanelRows;
+      tile.codes[slot] = codes_[(panel + slot) % kMaxTilePanels] + (segment.col - first_col_) * col_bytes_;
     }
     tile.scales = scales_[segment.w_block - first_block_] + panel * kPanelRows;
     tile.depth = segment.depth;
@@ -57,6 +57,8 @@ class TaskWeights {
   const Kernels& kernels_;
   const ScaledMatrix& w_;
   const Plan& plan_;
+  // In a panel.
+  int64_t col_bytes_;
 
   int64_t first_panel_ = 0;
   int panels_ = 0;

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "cpu/kernels/arithmetic.h"
+#include "cpu/kernels/elements.h"
 
 namespace octad::cpu::kernels {
 
@@ -16,7 +17,7 @@ constexpr int kLineCols = cpu_panels::kColMultiple;
 static_assert(kLineCols * kPanelRows == kCacheLineBytes);
 
 /// `Multiplier::decoder_exponent` of the decoders that give floats.
-consteval int decoder_exponent(DType dtype) { return dtype == DType::kInt8 ? 0 : dtype == DType::kE4M3 ? 8 : 7; }
+consteval int decoder_exponent(DType dtype) { return dtype == DType::kE4M3 ? 8 : dtype == DType::kE4M3Fnuz ? 7 : 0; }
 
 /// A cache line of codes as float16: the even ones, then the odd ones.
 struct alignas(kCacheLineBytes) StagedLine {
@@ -80,6 +81,33 @@ class Fp8Decoder {
   const Tile& tile_;
   StagedLine* now_;
   StagedLine* next_;
+};
+
+/// 16-bit floats in panel order, which for them is one column after another.
+template <DType kDType>
+struct Halves {
+  template <class V, int kPanels>
+  class Decoder {
+   public:
+    using Arithmetic = FloatArithmetic<V>;
+    static constexpr int kVectors = kPanels * kPanelRows / V::kLanes;
+    struct Scratch {};
+
+    OCTAD_INLINE Decoder(const Tile& tile, Scratch& /*scratch*/) : tile_(tile) {}
+
+    OCTAD_INLINE void advance(int64_t k) const {
+      prefetch_codes<kPanels>(tile_, 2 * k);
+      prefetch_codes<kPanels>(tile_, 2 * k + kLineCols);
+    }
+
+    [[nodiscard]] OCTAD_INLINE typename V::Floats load(int64_t k, int step, int vector) const {
+      const int row = vector * V::kLanes;
+      return load_elements<V, kDType>(tile_.codes[row / kPanelRows], (k + step) * kPanelRows + row % kPanelRows);
+    }
+
+   private:
+    const Tile& tile_;
+  };
 };
 
 /// int8 codes in panel order, four in each lane.

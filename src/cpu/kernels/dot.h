@@ -64,7 +64,7 @@ bool float_dot(const DotTile& shared_tile) {
 }
 
 template <class Q, int kTokens, class V = typename Q::Vector>
-OCTAD_INLINE void add_integer_line(const Word* words, const Int8RowDecoder<V>& decoder,
+OCTAD_INLINE void add_integer_line(const Word* words, const PlainRowDecoder<V, DType::kInt8>& decoder,
                                    typename V::Bits (&sums)[kTokens][kDotRows]) {
   OCTAD_UNROLL
   for (int word = 0; word < kCacheLineBytes / int{sizeof(Word)}; word += V::kLanes) {
@@ -84,8 +84,8 @@ template <class Q, int kTokens>
 bool integer_dot(const DotTile& shared_tile) {
   using V = typename Q::Vector;
   const DotTile tile = shared_tile;
-  RowEnds ends;
-  Int8RowDecoder<V> decoder(tile, ends);
+  RowEnds<DType::kInt8> ends;
+  PlainRowDecoder<V, DType::kInt8> decoder(tile, ends);
   float running[kTokens][kDotRows] = {};
   for (int64_t index = 0; index < tile.segment_count; ++index) {
     typename V::Bits sums[kTokens][kDotRows] = {};

@@ -153,6 +153,8 @@ consteval Multipliers make_matrix_multipliers() {
   return {make_matrix_multiplier<M, Fp8>(decoder_exponent(DType::kE4M3)),
           make_matrix_multiplier<M, Fp8>(decoder_exponent(DType::kE4M3Fnuz)),
           make_matrix_multiplier<M, BFloat16Words<Int8Decoder<V, kMatrixPanels>>>(0),
+          {},  // The tiles do not hold float16.
+          make_matrix_multiplier<M, BFloat16Words<Halves<DType::kBFloat16>::Decoder<V, kMatrixPanels>>>(0),
           &kMatrixIntegers<M, V>,
           nullptr,
           &kMatrixLevels<M, V>,

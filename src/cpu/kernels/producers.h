@@ -1,9 +1,10 @@
-// SiLU-multiply and RMSNorm. `RowKernels` says what each kernel computes.
+// SiLU-multiply, RMSNorm, and the steps after an expert's products. `RowKernels` says what each kernel computes.
 #pragma once
 
 #include <cstdint>
 
 #include "cpu/kernels/runs.h"
+#include "formats/experts.h"
 
 namespace octad::cpu::kernels {
 
@@ -25,21 +26,27 @@ OCTAD_INLINE typename V::Floats one_plus_exp(typename V::Floats x) {
   return V::fma(series, as_floats<V>(as_bits<V>(shifted) << 23), V::broadcast(1));
 }
 
-template <class V, DType kDType>
-void silu_mul_steps(const void* gate, const void* up, void* to, int64_t count) {
+/// Calls `finish(i, gate * sigmoid(alpha * gate))` for each vector, of which `gate_at(i)` gives the gate.
+template <class V, class GateAt, class Finish>
+OCTAD_INLINE void for_each_silu(int64_t count, float alpha, const GateAt& gate_at, const Finish& finish) {
   // One vector's chain is longer than a processor looks ahead, so the series has a loop of its own.
   constexpr int kPiece = 256;
   for (int64_t first = 0; first < count; first += kPiece) {
     const int64_t length = count - first < kPiece ? count - first : kPiece;
     alignas(kCacheLineBytes) float divisors[kPiece];
-    for (int64_t i = 0; i < length; i += V::kLanes) {
-      V::store(divisors + i, one_plus_exp<V>(-load_elements<V, kDType>(gate, first + i)));
-    }
-    for (int64_t i = 0; i < length; i += V::kLanes) {
-      const auto silu = rounded<V, kDType>(load_elements<V, kDType>(gate, first + i) / V::load(divisors + i));
-      store_elements<V, kDType>(to, first + i, silu * load_elements<V, kDType>(up, first + i));
-    }
+    for (int64_t i = 0; i < length; i += V::kLanes)
+      V::store(divisors + i, one_plus_exp<V>(-(gate_at(first + i) * alpha)));
+    for (int64_t i = 0; i < length; i += V::kLanes) finish(first + i, gate_at(first + i) / V::load(divisors + i));
   }
+}
+
+template <class V, DType kDType>
+void silu_mul_steps(const void* gate, const void* up, void* to, int64_t count) {
+  for_each_silu<V>(
+      count, 1, [=](int64_t i) { return load_elements<V, kDType>(gate, i); },
+      [=](int64_t i, typename V::Floats silu) {
+        store_elements<V, kDType>(to, i, rounded<V, kDType>(silu) * load_elements<V, kDType>(up, i));
+      });
 }
 
 template <class V>
@@ -47,6 +54,42 @@ void silu_mul(const void* gate, const void* up, DType dtype, int64_t count, void
   const Operand operands[] = {operand(gate, dtype), operand(up, dtype), operand(to, dtype, true)};
   in_multiples<V::kLanes>(count, operands, [&](void* const* at, int64_t /*first*/, int64_t whole) {
     with_float_dtype(dtype, [&]<DType kDType>() { silu_mul_steps<V, kDType>(at[0], at[1], at[2], whole); });
+  });
+}
+
+template <class V, DType kDType>
+void gating_steps(const Gating gating, void* gate, const void* up, int64_t count) {
+  const auto limit = V::broadcast(gating.limit);
+  for_each_silu<V>(
+      count, gating.alpha, [=](int64_t i) { return V::at_most(load_elements<V, kDType>(gate, i), limit); },
+      [=](int64_t i, typename V::Floats silu) {
+        const auto within = -V::at_most(-V::at_most(load_elements<V, kDType>(up, i), limit), limit);
+        store_elements<V, kDType>(gate, i, silu * (within + gating.up_offset));
+      });
+}
+
+template <class V>
+void apply_gating(const Gating& gating, void* gate, const void* up, DType dtype, int64_t count) {
+  const Operand operands[] = {operand(gate, dtype, true), operand(up, dtype)};
+  in_multiples<V::kLanes>(count, operands, [&](void* const* at, int64_t /*first*/, int64_t whole) {
+    with_float_dtype(dtype, [&]<DType kDType>() { gating_steps<V, kDType>(gating, at[0], at[1], whole); });
+  });
+}
+
+template <class V, DType kDType>
+void add_weighted_steps(const void* x, float* sums, int64_t count, float weight) {
+  for (int64_t i = 0; i < count; i += V::kLanes) {
+    V::store(sums + i, V::fma(V::broadcast(weight), load_elements<V, kDType>(x, i), V::load(sums + i)));
+  }
+}
+
+template <class V>
+void add_weighted(const void* x, DType dtype, int64_t count, float weight, float* sums) {
+  const Operand operands[] = {operand(x, dtype), operand(sums, DType::kFloat32, true)};
+  in_multiples<V::kLanes>(count, operands, [&](void* const* at, int64_t /*first*/, int64_t whole) {
+    with_float_dtype(dtype, [&]<DType kDType>() {
+      add_weighted_steps<V, kDType>(at[0], static_cast<float*>(at[1]), whole, weight);
+    });
   });
 }
 

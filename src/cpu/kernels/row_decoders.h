@@ -1,4 +1,5 @@
-// Where the dot kernels get their weights: from `kDotRows` rows that are not packed, a cache line of each at a time.
+// Where the dot kernels get their weights: from `kDotRows` rows that are not packed, a line of each at a time.
+// That is as many columns as a cache line has bytes.
 //
 // A kernel calls `advance(k)` for each line in turn. Then `load(row, word)` gives the weights that match the line's
 // activations from that word on.
@@ -12,13 +13,17 @@
 namespace octad::cpu::kernels {
 
 /// The end of each row, if that is not a whole line, padded with zeros.
-using RowEnds = uint8_t[kDotRows][kCacheLineBytes];
+template <DType kDType>
+using RowEnds = uint8_t[kDotRows][kCacheLineBytes * kElementBytes<kDType>];
 
-OCTAD_INLINE void copy_row_ends(const DotTile& tile, RowEnds& ends) {
+template <DType kDType>
+OCTAD_INLINE void copy_row_ends(const DotTile& tile, RowEnds<kDType>& ends) {
+  constexpr int64_t kBytes = kElementBytes<kDType>;
   if (const int64_t rest = tile.cols % kCacheLineBytes; rest != 0) {
     memset(ends, 0, sizeof ends);
     OCTAD_UNROLL
-    for (int row = 0; row < kDotRows; ++row) memcpy(ends[row], tile.codes[row] + tile.cols - rest, rest);
+    for (int row = 0; row < kDotRows; ++row)
+      memcpy(ends[row], tile.codes[row] + (tile.cols - rest) * kBytes, rest * kBytes);
   }
 }
 
@@ -30,12 +35,12 @@ class Fp8RowDecoder {
 
   struct Scratch {
     StagedLine lines[2][kDotRows];
-    RowEnds ends;
+    RowEnds<kDType> ends;
   };
 
   OCTAD_INLINE Fp8RowDecoder(const DotTile& tile, Scratch& scratch)
       : tile_(tile), scratch_(scratch), now_(scratch.lines[1]), next_(scratch.lines[0]) {
-    copy_row_ends(tile, scratch.ends);
+    copy_row_ends<kDType>(tile, scratch.ends);
     stage(0);
   }
 
@@ -88,23 +93,26 @@ class Fp8RowDecoder {
   typename V::Bytes largest_{};
 };
 
-/// int8 codes, as floats or as they lie.
-template <class V>
-class Int8RowDecoder {
+/// int8 codes or 16-bit floats, as floats or as they lie.
+template <class V, DType kDType>
+class PlainRowDecoder {
  public:
   static constexpr LineOrder kOrder = LineOrder::kPlain;
-  using Scratch = RowEnds;
+  using Scratch = RowEnds<kDType>;
 
-  OCTAD_INLINE Int8RowDecoder(const DotTile& tile, Scratch& ends) : tile_(tile), ends_(ends) {
-    copy_row_ends(tile, ends);
+  OCTAD_INLINE PlainRowDecoder(const DotTile& tile, Scratch& ends) : tile_(tile), ends_(ends) {
+    copy_row_ends<kDType>(tile, ends);
   }
 
   OCTAD_INLINE void advance(int64_t k) {
     if (k + kCacheLineBytes <= tile_.cols) [[likely]] {
       OCTAD_UNROLL
       for (int row = 0; row < kDotRows; ++row) {
-        lines_[row] = tile_.codes[row] + k;
-        prefetch<CacheLevel::kL2>(lines_[row], tile_.prefetch_offset_bytes);
+        lines_[row] = tile_.codes[row] + k * kElementBytes<kDType>;
+        OCTAD_UNROLL
+        for (size_t i = 0; i < sizeof ends_[row]; i += kCacheLineBytes) {
+          prefetch<CacheLevel::kL2>(lines_[row] + i, tile_.prefetch_offset_bytes);
+        }
       }
     } else {
       OCTAD_UNROLL
@@ -113,7 +121,7 @@ class Int8RowDecoder {
   }
 
   [[nodiscard]] OCTAD_INLINE typename V::Floats load(int row, int word) const {
-    return V::load_int8(lines_[row] + word);
+    return load_elements<V, kDType>(lines_[row], word);
   }
 
   [[nodiscard]] OCTAD_INLINE typename V::Bits load_codes(int row, int word) const {

@@ -30,6 +30,8 @@ consteval RowKernels make_row_table() {
           .insert_field = insert_field<V>,
           .extract_field = extract_field<V>,
           .silu_mul = silu_mul<V>,
+          .apply_gating = apply_gating<V>,
+          .add_weighted = add_weighted<V>,
           .sum_squares = sum_squares<V>,
           .normalize = normalize<V>,
           .rotate_halves = rotate_halves<V>,

@@ -95,8 +95,10 @@ consteval Kernels make_table(const RowKernels* rows, decltype(Kernels::interleav
           widen_groups<V>,
           {make_float_multiplier<V, Tiling, kE4M3, Fp8Decoder, Fp8RowDecoder<V, kE4M3>>(),
            make_float_multiplier<V, Tiling, kE4M3Fnuz, Fp8Decoder, Fp8RowDecoder<V, kE4M3Fnuz>>(),
-           make_float_multiplier<V, Tiling, kInt8, Int8Decoder, Int8RowDecoder<V>>(), integers, integer_dots, levels,
-           level_dots}};
+           make_float_multiplier<V, Tiling, kInt8, Int8Decoder, PlainRowDecoder<V, kInt8>>(),
+           make_float_multiplier<V, Tiling, kFloat16, Halves<kFloat16>::Decoder, PlainRowDecoder<V, kFloat16>>(),
+           make_float_multiplier<V, Tiling, kBFloat16, Halves<kBFloat16>::Decoder, PlainRowDecoder<V, kBFloat16>>(),
+           integers, integer_dots, levels, level_dots}};
 }
 
 }  // namespace octad::cpu::kernels

@@ -18,8 +18,8 @@ class Plans : public testing::TestWithParam<Isa> {
   }
 
   static Plan plan_of(const Product& product, int threads = 1, bool batch_invariant = false) {
-    return share_out(product, make_plan(choices_for(GetParam(), product, {true, true}), product, batch_invariant),
-                     threads);
+    const Choices choices = choices_for(GetParam(), AnyProduct(product), {true, true});
+    return share_out(product, make_plan(choices, product, product.m(), batch_invariant), threads);
   }
 };
 
@@ -74,17 +74,18 @@ TEST_P(Plans, TakeMatrixRegistersOnlyOnAmxAndForOperandsThatTheyHoldExactly) {
   using enum DType;
   const Method many = GetParam() == Isa::kAmx ? Method::kMatrix : Method::kBlocked;
   const Product product = shaped(64, 512, 512);
-  for (const DType w : {kE4M3, kE4M3Fnuz, kInt8}) {
+  for (const DType w : {kE4M3, kE4M3Fnuz, kInt8, kBFloat16}) {
     for (const DType a : {kBFloat16, w}) EXPECT_EQ(plan_of(typed(product, a, w)).method, many);
     for (const DType a : {kFloat16, kFloat32}) EXPECT_EQ(plan_of(typed(product, a, w)).method, Method::kBlocked);
     EXPECT_EQ(plan_of(typed(product, kBFloat16, w), 1, true).method, Method::kBlocked);
   }
+  EXPECT_EQ(plan_of(typed(product, kBFloat16, kFloat16)).method, Method::kBlocked);
   EXPECT_EQ(plan_of(integers(product), 1, true).method, many);
 }
 
 TEST_P(Plans, UseDotProductInstructionsOnlyWhereTheProcessorHasThem) {
   const auto instructions = [](bool has_them) {
-    return std::string(choices_for(GetParam(), integers(shaped(1, 1, 1)), {has_them, false}).vector->name);
+    return std::string(choices_for(GetParam(), AnyProduct(integers(shaped(1, 1, 1))), {has_them, false}).vector->name);
   };
   const bool is_arm = GetParam() == Isa::kNeon;
   EXPECT_EQ(instructions(false), is_arm ? "smull" : "vpmaddubsw");
