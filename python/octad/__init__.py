@@ -1,6 +1,6 @@
 """Quantized LLM inference kernels for CPUs and NVIDIA GPUs."""
 
-from octad import nn
+from octad import checkpoint, nn
 from octad._format import Format
 from octad._load import load
 from octad._matmul import matmul
@@ -17,6 +17,7 @@ __all__ = [
     "Format",
     "QTensor",
     "Scheme",
+    "checkpoint",
     "explain",
     "load",
     "matmul",

@@ -22,7 +22,7 @@ _READING = "from_checkpoint"
 _SCALE_DTYPES = (*FLOAT_DTYPES, torch.uint8, torch.float8_e8m0fnu, torch.float8_e4m3fn)
 
 
-class _Fields(NamedTuple):
+class Fields(NamedTuple):
     """The core's `BitLayout`."""
 
     bits: int
@@ -32,11 +32,11 @@ class _Fields(NamedTuple):
     stores_one_less: bool = False
 
 
-class _Words(NamedTuple):
+class Words(NamedTuple):
     """Where a layout keeps codes or zero points, which are `[N, columns]` when unpacked."""
 
     key: str
-    fields: _Fields
+    fields: Fields
     is_transposed: bool = False
     dtype: torch.dtype = torch.int32
 
@@ -63,27 +63,27 @@ class _Words(NamedTuple):
         return cols if self.fields.is_along_rows else cols * 8 * self.dtype.itemsize // self.fields.bits
 
 
-def _middle(format: Format) -> int:
+def middle_of(format: Format) -> int:
     """The zero point that checkpoints give symmetric integers."""
     return 1 << (format.bits - 1)
 
 
-def _words_of(operation: str, format: Format, layout: str) -> tuple[_Words, _Words]:
+def words_of(operation: str, format: Format, layout: str) -> tuple[Words, Words]:
     """Those of the codes and of the zero points."""
     check_choice(operation, "layout", layout, LAYOUTS)
     bits = format.bits
-    offset = _middle(format) if code_dtype(format) == torch.int8 else 0
+    offset = middle_of(format) if code_dtype(format) == torch.int8 else 0
     if layout == COMPRESSED_TENSORS:
         word = torch.int32 if holds_integers(format) else torch.uint8
-        codes = _Words("weight_packed", _Fields(bits, offset=offset), dtype=word)
-        return codes, _Words("weight_zero_point", _Fields(bits, is_along_rows=True))
+        codes = Words("weight_packed", Fields(bits, offset=offset), dtype=word)
+        return codes, Words("weight_zero_point", Fields(bits, is_along_rows=True))
     is_awq = layout == "awq"
     if not holds_integers(format) or format.block[0] != 1 or has_e8m0_scales(format) or (is_awq and bits != 4):
         integers = "4-bit integers" if is_awq else "integers"
         refuse(operation, "format", f"{integers} with float scales in blocks of one row, for {layout}", format)
     return (
-        _Words("qweight", _Fields(bits, is_awq, is_awq, offset), is_transposed=True),
-        _Words("qzeros", _Fields(bits, True, is_awq, stores_one_less=layout == "gptq"), is_transposed=True),
+        Words("qweight", Fields(bits, is_awq, is_awq, offset), is_transposed=True),
+        Words("qzeros", Fields(bits, True, is_awq, stores_one_less=layout == "gptq"), is_transposed=True),
     )
 
 
@@ -116,11 +116,11 @@ def packed_codes(q: "QTensor") -> dict[str, Tensor]:
 def write(q: "QTensor", layout: str) -> dict[str, Tensor]:
     """For a matrix with strided scales. Its origin is not stored."""
     format, index, device = q.format, q.group_index, q.codes.device
-    codes, zeros = _words_of("to_checkpoint", format, layout)
+    codes, zeros = words_of("to_checkpoint", format, layout)
     if layout != COMPRESSED_TENSORS:
         if layout == "awq" and index is not None:
             refuse("to_checkpoint", "group_index", "none for awq", "a tensor")
-        points = torch.full_like(q.scales, _middle(format), dtype=torch.uint8) if q.zeros is None else q.zeros
+        points = torch.full_like(q.scales, middle_of(format), dtype=torch.uint8) if q.zeros is None else q.zeros
         tensors = codes.write(q.codes) | zeros.write(points) | {"scales": q.scales.T.contiguous()}
         if layout != "awq":
             tensors["g_idx"] = index_by_position(q.shape[1], format, device) if index is None else index.int()
@@ -142,7 +142,7 @@ def write(q: "QTensor", layout: str) -> dict[str, Tensor]:
 def read(tensors: Mapping[str, Tensor], format: Format, layout: str, shape: Sequence[int] | None) -> dict[str, Any]:
     """The keywords for `from_codes`."""
     check_type(_READING, "tensors", tensors, Mapping, "a mapping from names to tensors")
-    codes, zeros = _words_of(_READING, format, layout)
+    codes, zeros = words_of(_READING, format, layout)
     is_compressed = layout == COMPRESSED_TENSORS
     index_key = "weight_g_idx" if is_compressed else "g_idx"
     index = _tensor(tensors, index_key, INDEX_DTYPES) if index_key in tensors else None
@@ -173,6 +173,6 @@ def read(tensors: Mapping[str, Tensor], format: Format, layout: str, shape: Sequ
 
     if has_zeros(format):
         parts["zeros"] = zeros.read(tensors, scales.shape, torch.uint8)
-    elif zeros.key in tensors and bool((zeros.read(tensors, scales.shape, torch.uint8) != _middle(format)).any()):
-        refuse(_READING, zeros.key, f"zero points of {_middle(format)} for {format} in the layout {layout}", "others")
+    elif zeros.key in tensors and bool((zeros.read(tensors, scales.shape, torch.uint8) != middle_of(format)).any()):
+        refuse(_READING, zeros.key, f"zero points of {middle_of(format)} for {format} in the layout {layout}", "others")
     return {**parts, "scales": scales, "group_index": index}

@@ -1,0 +1,239 @@
+"""A folder's safetensors files: what their headers say, and parts of their tensors."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from octad._extras import require_models_extra
+from octad.checkpoint._error import CheckpointError
+from octad.checkpoint._settings import read_json
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+}
+_PRESHARDED = re.compile(r"model-rank-(\d+)-part-\d+\.safetensors")
+_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000
+
+
+class Entry(NamedTuple):
+    """A tensor, as its file's header describes it."""
+
+    name: str
+    file: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(self.file, self.name, problem)
+
+
+class Files:
+    """The tensors of one model, or of one rank if the files are presharded."""
+
+    def __init__(self, folder: Path, rank: int, base_name: object) -> None:
+        require_models_extra("reading a checkpoint", "safetensors")
+        self.entries: dict[str, Entry] = {}
+        # What the index lists and no file holds.
+        self.missing: dict[str, CheckpointError] = {}
+        self.presharded_ranks = self.rank = 0
+        # A header can take as long to parse as an expert to read. These handles map nothing, and so hold no data.
+        self._unmapped = functools.lru_cache(maxsize=4)(functools.partial(_open, backend="pread"))
+        try:
+            self._find(folder, rank, base_name)
+        except OSError as error:
+            raise CheckpointError(error.filename or folder, error.strerror) from error
+
+    @contextlib.contextmanager
+    def reader(self) -> Iterator["Reader"]:
+        with contextlib.ExitStack() as stack:
+            mapped = functools.cache(lambda file: stack.enter_context(_open(file, backend="mmap")))
+            yield Reader(self._unmapped, mapped)
+
+    def _find(self, folder: Path, rank: int, base_name: object) -> None:
+        names = sorted(os.listdir(folder))  # noqa: PTH208
+        for name in (WEIGHTS_FILE, f"{base_name}.safetensors"):
+            if name in names:
+                return self._add(folder / name)
+            if name + INDEX_SUFFIX in names:
+                return self._add_indexed(folder / (name + INDEX_SUFFIX))
+        indexes = [name for name in names if name.endswith(".safetensors" + INDEX_SUFFIX)]
+        if len(indexes) == 1:
+            return self._add_indexed(folder / indexes[0])
+        if ranks := {name: int(match[1]) for name in names if (match := _PRESHARDED.fullmatch(name))}:
+            self.presharded_ranks, self.rank = max(ranks.values()) + 1, rank
+            chosen = [name for name in ranks if ranks[name] == rank]
+            if not chosen:
+                raise CheckpointError(folder / f"model-rank-{rank}-part-0.safetensors", "no such file")
+        else:
+            chosen = _without_index(folder, names)
+        for name in chosen:
+            self._add(folder / name)
+        return None
+
+    def _add(self, file: Path, index: dict[str, Path] | None = None) -> None:
+        """A tensor that the index places in another file is a stale copy here."""
+        with _open(file, backend="pread") as handle:
+            for name in handle.offset_keys():
+                if index is not None and index.get(name, file) != file:
+                    continue
+                if name in self.entries:
+                    raise CheckpointError(file, name, f"{self.entries[name].file.name} has it too")
+                self.entries[name] = _entry(handle, file, name)
+
+    def _add_indexed(self, index_file: Path) -> None:
+        weight_map = read_json(index_file).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise CheckpointError(index_file, "weight_map", "expected the file of each tensor")
+        files: dict[str, Path] = {}
+        for name, file_name in weight_map.items():
+            if not isinstance(file_name, str) or file_name not in files:
+                files[file_name] = _inside(index_file, name, file_name)
+        index = {name: files[file_name] for name, file_name in weight_map.items()}
+        present = {file for file in files.values() if file.exists()}
+        for file in sorted(present):
+            self._add(file, index)
+        for name, file in index.items():
+            if name not in self.entries:
+                problem = "the file lacks this tensor" if file in present else "no such file"
+                self.missing[name] = CheckpointError(file, name, f"{problem}, though the index lists it")
+
+
+class Reader:
+    """Reads tensors into memory of their own. The files that it maps for that are released when it is closed."""
+
+    def __init__(self, unmapped: Any, mapped: Any) -> None:
+        self._unmapped, self._mapped = unmapped, mapped
+
+    def read(self, entry: Entry, ranges: Sequence[range] = ()) -> Tensor:
+        """`ranges` are those of its leading dimensions."""
+        shape = [*map(len, ranges), *entry.shape[len(ranges) :]]
+        if 0 in shape:
+            return torch.empty(shape, dtype=entry.dtype, device="cpu")
+        # Only a mapping leaves the rest of a tensor unread, but safetensors cannot slice nibbles.
+        is_sliced = tuple(shape) != entry.shape and entry.dtype != torch.float4_e2m1fn_x2
+        handle = (self._mapped if is_sliced else self._unmapped)(entry.file)
+        index = tuple(slice(part.start, part.stop) for part in ranges)
+        with _blaming(entry.file, entry.name):
+            if _entry(handle, entry.file, entry.name) != entry:
+                raise entry.error("the file has changed since its header was read")
+            if is_sliced:
+                part: Tensor = handle.get_slice(entry.name)[index]
+                return part.clone(memory_format=torch.contiguous_format)
+            whole: Tensor = handle.get_tensor(entry.name)
+            return whole if tuple(shape) == entry.shape else whole.view(torch.uint8)[index].clone().view(entry.dtype)
+
+
+def _entry(handle: Any, file: Path, name: str) -> Entry:
+    stored = handle.get_slice(name)
+    dtype, shape = stored.get_dtype(), stored.get_shape()
+    if dtype not in _DTYPES:
+        raise CheckpointError(file, name, f"torch has no dtype {dtype}")
+    # The header counts nibbles, where torch counts bytes.
+    return Entry(name, file, _DTYPES[dtype], (*shape[:-1], shape[-1] // 2) if dtype == "F4" else tuple(shape))
+
+
+def _without_index(folder: Path, names: list[str]) -> list[str]:
+    """The only file, or all of one numbered series."""
+    found = [name for name in names if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))]
+    if not found:
+        pickle = next((name for name in names if name.endswith(_PICKLE_SUFFIXES)), None)
+        raise CheckpointError(folder / WEIGHTS_FILE, "no such file" + (f", and {pickle} is a pickle" if pickle else ""))
+    matches = [match for name in found if (match := _NUMBERED.fullmatch(name))]
+    if len(matches) == len(found) and len({(match[1], match[3]) for match in matches}) == 1:
+        if len(found) < int(matches[0][3]):
+            raise CheckpointError(folder / found[0], f"only {len(found)} files of its series are there, and no index")
+    elif len(found) > 1:
+        raise CheckpointError(folder, f"no index tells whether {found[0]} and {found[1]} belong to one model")
+    return found
+
+
+def _inside(index_file: Path, tensor: str, file_name: object) -> Path:
+    """Judges the name, and not where a link leads: every file in the Hub's cache is a link out of its folder."""
+    if not isinstance(file_name, str) or not file_name.isprintable():
+        raise CheckpointError(index_file, tensor, f"expected a file name, got {file_name!r}")
+    name = PurePosixPath(file_name.replace("\\", "/"))
+    if name.is_absolute() or ".." in name.parts:
+        raise CheckpointError(index_file, tensor, f"{file_name} lies outside the folder")
+    if name.suffix != ".safetensors":
+        raise CheckpointError(index_file, tensor, f"expected a .safetensors file, got {file_name}")
+    return index_file.parent / name
+
+
+@contextlib.contextmanager
+def _blaming(*culprit: object) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(*culprit, error) from error
+
+
+def _open(file: Path, backend: str) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    if not file.is_file():
+        raise CheckpointError(file, "no such file")
+    with _blaming(file):
+        try:
+            return safe_open(file, framework="pt", backend=backend)
+        except SafetensorError as error:
+            raise CheckpointError(file, _diagnosis(file) or f"not a valid safetensors file: {error}") from error
+
+
+def _diagnosis(file: Path) -> str | None:
+    """Says where a download broke off. safetensors refuses such a file without naming a tensor."""
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        start = stream.read(_LENGTH_BYTES)
+        if start == b"version ":
+            return "a Git LFS pointer in place of the weights: run `git lfs pull`"
+        length = int.from_bytes(start, "little")
+        if length > _MAX_HEADER_BYTES:
+            return None
+        if (held := size - _LENGTH_BYTES - length) < 0:
+            return f"truncated within its header, at {size} bytes"
+        header = stream.read(length)
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        ends = [(own["data_offsets"][1], name) for name, own in json.loads(header).items() if name != "__metadata__"]
+        first = min(pair for pair in ends if pair[0] > held)
+        return f"{first[1]}: truncated: the file has {size} of {size - held + max(ends)[0]} bytes"
+    return None
