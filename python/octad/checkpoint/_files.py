@@ -147,18 +147,18 @@ class Reader:
         shape = [*map(len, ranges), *entry.shape[len(ranges) :]]
         if 0 in shape:
             return torch.empty(shape, dtype=entry.dtype, device="cpu")
-        # Only a mapping leaves the rest of a tensor unread, but safetensors cannot slice nibbles.
-        is_sliced = tuple(shape) != entry.shape and entry.dtype != torch.float4_e2m1fn_x2
-        handle = (self._mapped if is_sliced else self._unmapped)(entry.file)
-        index = tuple(slice(part.start, part.stop) for part in ranges)
+        # Only a mapping leaves the rest of a tensor unread, and only from one does safetensors read nibbles.
+        is_mapped = tuple(shape) != entry.shape or entry.dtype == torch.float4_e2m1fn_x2
+        handle = (self._mapped if is_mapped else self._unmapped)(entry.file)
         with _blaming(entry.file, entry.name):
             if _entry(handle, entry.file, entry.name) != entry:
                 raise entry.error("the file has changed since its header was read")
-            if is_sliced:
-                part: Tensor = handle.get_slice(entry.name)[index]
-                return part.clone(memory_format=torch.contiguous_format)
             whole: Tensor = handle.get_tensor(entry.name)
-            return whole if tuple(shape) == entry.shape else whole.view(torch.uint8)[index].clone().view(entry.dtype)
+        if not is_mapped:
+            return whole
+        part = whole[tuple(slice(indices.start, indices.stop) for indices in ranges)]
+        as_bytes = part.view(torch.uint8) if entry.dtype.itemsize == 1 else part
+        return as_bytes.clone(memory_format=torch.contiguous_format).view(entry.dtype)
 
 
 def _entry(handle: Any, file: Path, name: str) -> Entry:
