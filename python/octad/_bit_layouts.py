@@ -107,7 +107,7 @@ def index_by_position(cols: int, format: Format, device: torch.device) -> Tensor
 
 def packed_codes(q: "QTensor") -> dict[str, Tensor]:
     """As compressed-tensors stores them. It packs even int8 if activations are not quantized."""
-    tensors = _words_of("to_checkpoint", q.format, COMPRESSED_TENSORS)[0].write(q.codes)
+    tensors = words_of("to_checkpoint", q.format, COMPRESSED_TENSORS)[0].write(q.codes)
     if holds_integers(q.format):
         tensors["weight_shape"] = torch.tensor(q.shape, device=q.codes.device)
     return tensors
