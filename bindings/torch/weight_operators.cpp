@@ -10,10 +10,29 @@
 namespace octad::binding {
 namespace {
 
-void quantize_weights(const Tensor& x, bool clips, const Weights& out) {
+struct WeightOptions {
+  using Arguments = Run<bool, bool, bool, bool, std::optional<double>, std::optional<double>>;
+
+  bool clips;
+  bool fills_range;
+  bool divides;
+  bool rounds_ties_down;
+  std::optional<double> amax_floor;
+  std::optional<double> amax_cap;
+
+  [[nodiscard]] QuantizeOptions options() const {
+    QuantizeOptions all{
+        .clips = clips, .fills_range = fills_range, .divides = divides, .rounds_ties_down = rounds_ties_down};
+    all.amax_floor = static_cast<float>(amax_floor.value_or(all.amax_floor));
+    all.amax_cap = static_cast<float>(amax_cap.value_or(all.amax_cap));
+    return all;
+  }
+};
+
+void quantize_weights(const Tensor& x, const WeightOptions& rule, const Weights& out) {
   Temporaries temporaries;
   const TensorView floats = temporaries.readable({"quantize", "x"}, x);
-  quantize(floats, out.writable({"quantize", "out"}), context_on(floats.device), {.clips = clips});
+  quantize(floats, out.writable({"quantize", "out"}), context_on(floats.device), rule.options());
 }
 
 void find_faults(const Weights& q, const Tensor& findings) {
@@ -69,7 +88,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(octad, library) {
   const std::string bits =
       "(Tensor source, Tensor(a!) out, int bits, bool is_along_rows, bool is_even_first, int offset, "
       "bool stores_one_less)";
-  define("quantize_weights(Tensor x, bool clip, " + Weights::output_schema() + ")");
+  define(
+      "quantize_weights(Tensor x, bool clip, bool full_range, bool divide, bool ties_down, float? amax_floor, "
+      "float? amax_cap, " +
+      Weights::output_schema() + ")");
   define("find_out_of_range(" + Weights::schema("q") + ", Tensor(a!) findings)");
   define("pack(" + Weights::schema("w") + ", " + Packed::schema("Tensor(a!)") + ")");
   define("unpack(" + Packed::schema("Tensor") + ", " + Weights::output_schema() + ")");

@@ -36,9 +36,18 @@ struct QuantizeOptions {
   /// and written. The scale of a block of several rows, none of which counts, is unspecified.
   std::optional<TensorView> row_counts{};
 
-  /// Searches each block for the narrower range that has the least squared error. It takes none of the options above,
-  /// and nor do formats other than e4m3, e4m3fnuz and int8.
+  /// Searches each block for the narrower range that has the least squared error. It takes no other option.
   bool clips = false;
+
+  // The rest give the codes of other libraries' weight quantizers. Beside them, and for formats other than e4m3,
+  // e4m3fnuz and int8, only `amax_floor` and `amax_cap` of the options above apply.
+
+  /// For integers: the scale is the larger of `|max / highest code|` and `|min / lowest code|`. Zero points are 0.
+  bool fills_range = false;
+  /// For integers: divides by the scale, and rounds each quotient and each block's range to the type of `x`.
+  bool divides = false;
+  /// For e2m1 without a global scale: a tie goes toward zero, and a zero gets the sign bit.
+  bool rounds_ties_down = false;
 };
 
 /// The workspace that `quantize` needs. Only dynamic scales for blocks of several rows can need any.

@@ -32,11 +32,17 @@ class QuantizeOptions(TypedDict, total=False):
     truncate: bool
     skip_non_finite: bool
     clip: bool
+    full_range: bool
+    divide: bool
+    ties_down: bool
     out: QTensor | None
 
 
 _KEYWORDS = tuple(QuantizeOptions.__annotations__)
-_WEIGHT_KEYWORDS = ("clip", "scale_layout", "scale_dtype", "out")
+# Each of these asks for the quantizer of weights, whatever the format.
+_WEIGHT_SWITCHES = ("clip", "full_range", "divide", "ties_down")
+_AMAX_KEYWORDS = ("amax_floor", "amax_cap")
+_WEIGHT_KEYWORDS = ("scale_layout", "scale_dtype", "out")
 
 
 def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[QuantizeOptions]") -> QTensor:
@@ -53,8 +59,13 @@ def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[Quant
         offsets: In the scale layout `expert`, each expert's first row and, without `row_counts`, the last one's end.
         truncate: Rounds integer codes toward zero.
         skip_non_finite: Leaves NaNs and infinities out of the scales. A NaN gets the code 0; an infinity saturates.
-        clip: Searches each block for the narrower range with the least squared error. With it, and for formats other
-            than e4m3, e4m3fnuz and int8, only `scale_layout`, `scale_dtype` and `out` apply.
+        clip: Searches each block for the narrower range with the least squared error. With it, only `scale_layout`,
+            `scale_dtype` and `out` apply. With the next three, and for formats other than e4m3, e4m3fnuz and int8,
+            those and `amax_floor` and `amax_cap` do.
+        full_range: For integers, the scale is the larger of `|max / highest code|` and `|min / lowest code|`. Zero
+            points are 0.
+        divide: For integers, divides by the scale, and rounds each quotient and block's range to the dtype of `x`.
+        ties_down: For e2m1 without a global scale, a tie goes toward zero and a zero gets the sign bit.
         out: Is written and returned instead of a new QTensor.
     """
     if isinstance(x, QTensor):
@@ -95,11 +106,14 @@ def rms_norm_quantize(
 def _quantize(
     operation: str, x: Tensor, format: Format | str, producer: _Producer, options: QuantizeOptions
 ) -> QTensor:
-    for keyword in options:
+    has_weight_switch = False
+    for keyword, value in options.items():
         if keyword not in _KEYWORDS:
             raise TypeError(f"{operation}() got an unexpected keyword argument {keyword!r}")
+        if keyword in _WEIGHT_SWITCHES and value is not False:
+            has_weight_switch = True
     format = as_format(operation, "format", format)
-    if options.get("clip", False) is not False or is_for_weights(format):
+    if has_weight_switch or is_for_weights(format):
         return _quantize_weights(operation, x, format, options)
     row_counts, out = options.get("row_counts"), options.get("out")
     if row_counts is not None:
@@ -125,20 +139,27 @@ def _quantize(
 
 
 def _quantize_weights(operation: str, x: Tensor, format: Format, options: QuantizeOptions) -> QTensor:
-    clip, out = options.get("clip", False), options.get("out")
-    check_type(operation, "clip", clip, bool, "True or False")
+    switches = [options.get(keyword, False) for keyword in _WEIGHT_SWITCHES]
+    for keyword, value in zip(_WEIGHT_SWITCHES, switches, strict=True):
+        check_type(operation, keyword, value, bool, "True or False")
+        if value and operation != "quantize":
+            refuse(operation, keyword, "False", True)
     if operation != "quantize":
-        if clip:
-            refuse(operation, "clip", "False", True)
         refuse(operation, "format", "a format of e4m3, e4m3fnuz or int8", format)
+    clip, out = options.get("clip", False), options.get("out")
+    allowed = ("clip", *_WEIGHT_KEYWORDS) if clip else (*_WEIGHT_SWITCHES, *_AMAX_KEYWORDS, *_WEIGHT_KEYWORDS)
     for keyword, value in options.items():
-        if keyword not in _WEIGHT_KEYWORDS and value is not None and value is not False:
-            refuse(operation, keyword, "none beside clip" if clip else f"none for {format}", "one")
+        if keyword not in allowed and value is not None and value is not False:
+            chosen = [name for name in _WEIGHT_SWITCHES if options.get(name)]
+            refuse(operation, keyword, f"none beside {chosen[0]}" if chosen else f"none for {format}", "one")
+        if keyword in _AMAX_KEYWORDS and value is not None:
+            check_number(operation, keyword, value)
     if out is None:
         out = _empty_weights(x, format, options.get("scale_layout"), options.get("scale_dtype"))
     else:
         _check_output(operation, out, format, options)
-    _ops.quantize_weights(x.detach(), clip, *out._weight_arguments())
+    amax_range = options.get("amax_floor"), options.get("amax_cap")
+    _ops.quantize_weights(x.detach(), *switches, *amax_range, *out._weight_arguments())
     _ops.note_writes(out.codes, out.scales, out.zeros, out.global_scale)
     return out
 
@@ -149,7 +170,7 @@ def _empty_weights(x: Tensor, format: Format, layout: str | None, dtype: torch.d
         refuse("quantize", "x", "at least 1 dimension", "shape []")
     _layout.check_layout("quantize", format, layout, x.dim())
     if layout == "expert":
-        refuse("quantize", "scale_layout", "another beside clip", layout)
+        refuse("quantize", "scale_layout", "another for weights", layout)
     dtypes = _layout.stored_dtypes(format, layout)
     dtype = dtypes[0] if dtype is None else dtype
     check_dtype("quantize", "scale_dtype", dtype, dtypes)

@@ -82,6 +82,9 @@ class WeightQuantizer {
     for (int64_t down = blocks_.row; down < blocks_.row + blocks_.rows; ++down) {
       const float global = q_.out.global_scale(patch_.batch, down * q_.out.block_rows);
       for (int64_t across = blocks_.col; across < blocks_.col + blocks_.cols; ++across, ++entry) {
+        if (rule.fills_range && reaches_[entry].above == 0) {
+          reaches_[entry] = q_.up_to_largest(q_.block(patch_.batch, down, across), LoneThread{}, reaches_[entry]);
+        }
         const Encoding by = rule.searches ? search(q_.block(patch_.batch, down, across), reaches_[entry], global)
                                           : rule.encoding(reaches_[entry], global, 0);
         scales_[entry] = by.scale;
@@ -90,6 +93,7 @@ class WeightQuantizer {
         q_.store_zero(patch_.batch, down, across, by.zero);
       }
     }
+    std::fill_n(scales_ + entry, kSpareEntries, 1.0f);
     std::fill_n(inverses_ + entry, kSpareEntries, 0.0f);
     std::fill_n(zeros_ + entry, kSpareEntries, 0.0f);
     store_scales(q_.out.scales, blocks_, scales_);
@@ -125,7 +129,11 @@ class WeightQuantizer {
       if (q_.rule.has_float8_codes()) {
         kernels_.encode(q_.rule.float8_rule(), x, DType::kFloat32, tile.cols, inverses, to, 0);
       } else {
-        kernels_.scale(x, DType::kFloat32, x, DType::kFloat32, tile.cols, inverses);
+        if (q_.rule.takes_quotients()) {
+          kernels_.divide(q_.rule, x, tile.cols, {scales_ + entry, q_.out.block_cols});
+        } else {
+          kernels_.scale(x, DType::kFloat32, x, DType::kFloat32, tile.cols, inverses);
+        }
         kernels_.encode_levels(q_.rule.element, x, tile.cols, {zeros_ + entry, q_.out.block_cols}, to);
       }
     }
@@ -141,7 +149,7 @@ class WeightQuantizer {
   Window blocks_;
   Window held_;
   Reach reaches_[kMaxPatchBlocks];
-  float scales_[kMaxPatchBlocks];
+  float scales_[kPatchEntries];
   float inverses_[kPatchEntries];
   float zeros_[kPatchEntries];
   alignas(kCacheLineBytes) float floats_[kStagedElements + kSpareEntries];

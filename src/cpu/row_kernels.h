@@ -73,6 +73,8 @@ struct RowKernels {
   void (*widen_reaches)(const float* x, int64_t count, int width, Reach* reaches);
   /// Adds each element's `WeightRule::error` under each candidate. It takes fewer than 2^16 elements.
   void (*add_errors)(const float* x, int64_t count, Search& search);
+  /// `WeightRule::quotient`, in place.
+  void (*divide)(const WeightRule& rule, float* x, int64_t count, GroupFactors scales);
   /// `WeightRule::code` for integers and e2m1, of values that have been multiplied by their inverses.
   void (*encode_levels)(Element element, const float* scaled, int64_t count, GroupFactors zeros, uint8_t* codes);
   /// `to = code - zeros`, for unsigned integers or e2m1.

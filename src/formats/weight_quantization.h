@@ -65,12 +65,25 @@ struct WeightQuantization {
     for_each_element(own, team, [&](float value, uint8_t* /*code*/) { reach.include(value); });
     reach.below = team.max(reach.below);
     reach.above = team.max(reach.above);
+    if (rule.fills_range) reach = up_to_largest(own, team, reach);
 
     const Encoding by = rule.encoding(reach, global, rule.searches ? search(own, team, reach, global) : 0);
     for_each_element(own, team, [&](float value, uint8_t* code) { *code = rule.code(value, by); });
     if (team.lane != 0 || down >= out.scales.rows || across >= out.scales.cols) return;
     out.scales.store(batch, down, across, by.scale);
     store_zero(batch, down, across, by.zero);
+  }
+
+  /// `fills_range` takes the magnitude of a block's largest value for its reach above 0, even if that is negative.
+  template <class Team>
+  [[nodiscard]] OCTAD_INLINE Reach up_to_largest(const Block& own, const Team& team, Reach reach) const {
+    uint32_t inverted = 0;
+    for_each_element(own, team, [&](float value, uint8_t* /*code*/) {
+      const uint32_t bits = ~(float_bits(value) & kFloatMagnitudeMask);
+      inverted = bits > inverted ? bits : inverted;
+    });
+    inverted = team.max(inverted);
+    return {reach.below, reach.above == 0 && inverted != 0 ? ~inverted : reach.above};
   }
 
   OCTAD_INLINE void quantize_each_block() const {

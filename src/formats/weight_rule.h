@@ -81,6 +81,24 @@ struct WeightRule {
   /// As in `QuantizeRule`, or `kE4M3` under a global scale.
   DType scale_dtype = DType::kFloat32;
   bool searches = false;
+  /// These are `QuantizeOptions`.
+  bool fills_range = false;
+  bool divides = false;
+  bool rounds_ties_down = false;
+  float amax_floor = kSmallestAmax;
+  float amax_cap = FLT_MAX;
+  /// The type to which ranges and quotients are rounded.
+  DType working_dtype = DType::kFloat32;
+
+  /// Whether codes come from a `quotient` and not from a product with the inverse, which may miss a tie.
+  [[nodiscard]] OCTAD_INLINE bool takes_quotients() const { return divides || rounds_ties_down; }
+
+  /// The value to round to the nearest level. No tie has odd bits, so the next odd bits toward zero break one.
+  [[nodiscard]] OCTAD_INLINE float quotient(float value, float scale) const {
+    const float exact = as_worked(value / scale);
+    if (!rounds_ties_down) return exact;
+    return exact == 0 ? -0.0f : float_from_bits((float_bits(exact) - 1) | 1);
+  }
 
   [[nodiscard]] OCTAD_INLINE bool has_float8_codes() const {
     return element == Element::kE4M3 || element == Element::kE4M3Fnuz;
@@ -113,15 +131,21 @@ struct WeightRule {
     const Levels levels = Levels::of(element);
     const float below = float_from_bits(reach.below) * shrinkage(candidate);
     const float above = float_from_bits(reach.above) * shrinkage(candidate);
+    if (fills_range) {
+      const float upper = bounded(above) / levels.most;
+      const float lower = levels.has_zeros() ? 0 : bounded(below) / -levels.least;
+      const float scale = as_stored(upper > lower ? upper : lower);
+      return {scale, QuantizeRule::inverse(scale), 0};
+    }
     const float extent = levels.has_zeros() ? below + above : below > above ? below : above;
-    const float scale = as_stored(floored(extent < FLT_MAX ? extent : FLT_MAX) / (levels.most * global));
-    const float zero = levels.has_zeros() && below > 0 ? levels.nearest(below / scale, 0) : 0;
+    const float scale = as_stored(as_worked(bounded(extent)) / (levels.most * global));
+    const float zero = levels.has_zeros() && below > 0 ? levels.nearest(as_worked(below / scale), 0) : 0;
     return {scale, QuantizeRule::inverse(scale * global), zero};
   }
 
   /// A block whose scale is NaN gets the code 0, unless its codes have a NaN.
   [[nodiscard]] OCTAD_INLINE uint8_t code(float value, const Encoding& by) const {
-    const float scaled = value * by.inverse;
+    const float scaled = takes_quotients() ? quotient(value, by.scale) : value * by.inverse;
     if (has_float8_codes()) return float8_rule().code(scaled);
     if (element == Element::kE2M1) return e2m1_from_float(scaled);
     if ((float_bits(scaled) & kFloatMagnitudeMask) > kFloatInfinityBits) return 0;
@@ -145,6 +169,14 @@ struct WeightRule {
 
  private:
   static OCTAD_INLINE float floored(float extent) { return extent > kSmallestAmax ? extent : kSmallestAmax; }
+
+  [[nodiscard]] OCTAD_INLINE float bounded(float extent) const {
+    return extent < amax_floor ? amax_floor : extent < amax_cap ? extent : amax_cap;
+  }
+
+  [[nodiscard]] OCTAD_INLINE float as_worked(float value) const {
+    return QuantizeRule{.scale_dtype = working_dtype}.as_stored(value);
+  }
 
   [[nodiscard]] OCTAD_INLINE float as_stored(float scale) const {
     // A scale of 0 would lose values that the least positive one still tells apart.

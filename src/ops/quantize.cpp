@@ -97,10 +97,7 @@ class Request {
   void check_rule() const {
     const float floor = options_.amax_floor;
     const float cap = options_.amax_cap;
-    if (!std::isfinite(floor) || floor < 0) {
-      argument("amax_floor").refuse("a finite number that is not negative", describe(floor));
-    }
-    check_amax_cap(argument("amax_cap"), cap, floor);
+    check_amax_range(operation_, options_);
     if (options_.truncates && out_.format.element != Element::kInt8) {
       argument("truncates").refuse("a format of integers", out_.format.str());
     }

@@ -1,7 +1,9 @@
 // The quantizer of weight formats and of clipping, and the search for values that a format does not have.
 #include "ops/quantize_weights.h"
 
+#include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <utility>
 
@@ -20,21 +22,31 @@ using namespace ops;
 constexpr Argument kX{"quantize", "x"};
 constexpr Argument kOut{"quantize", "out"};
 
+bool has_own_rounding(const QuantizeOptions& options) {
+  return options.fills_range || options.divides || options.rounds_ties_down;
+}
+
 void check_options(const QuantizedView& out, const QuantizeOptions& options) {
-  const std::array<std::pair<std::string_view, bool>, 8> given{{{"producer", options.producer.index() != 0},
-                                                                {"scale", options.scale.has_value()},
-                                                                {"scale_floor", options.scale_floor.has_value()},
-                                                                {"amax_floor", options.amax_floor != kSmallestAmax},
-                                                                {"amax_cap", options.amax_cap != INFINITY},
-                                                                {"truncates", options.truncates},
-                                                                {"skips_non_finite", options.skips_non_finite},
-                                                                {"row_counts", options.row_counts.has_value()}}};
-  for (const auto& [option, is_given] : given) {
-    if (!is_given) continue;
-    Argument{kX.operation, option}.refuse(options.clips ? "none beside clipping" : "none for " + out.format.str(),
-                                          "one");
+  const bool is_e2m1 = out.format.element == Element::kE2M1;
+  const bool holds_integers = !is_e2m1 && !WeightRule{out.format.element}.has_float8_codes();
+  const std::array<std::pair<std::string_view, bool>, 11> unfit{
+      {{"producer", options.producer.index() != 0},
+       {"scale", options.scale.has_value()},
+       {"scale_floor", options.scale_floor.has_value()},
+       {"amax_floor", options.amax_floor != kSmallestAmax && options.clips},
+       {"amax_cap", options.amax_cap != INFINITY && options.clips},
+       {"truncates", options.truncates},
+       {"skips_non_finite", options.skips_non_finite},
+       {"row_counts", options.row_counts.has_value()},
+       {"fills_range", options.fills_range && (options.clips || !holds_integers)},
+       {"divides", options.divides && (options.clips || !holds_integers)},
+       {"rounds_ties_down", options.rounds_ties_down && (options.clips || !is_e2m1 || out.global_scale)}}};
+  const std::string expected = options.clips ? "none beside clipping" : "none for " + out.format.str();
+  for (const auto& [option, is_unfit] : unfit) {
+    if (is_unfit) Argument{kX.operation, option}.refuse(expected, "one");
   }
-  if (out.scale_layout == ScaleLayout::kPerExpert) kOut.refuse("another scale layout beside clipping", "expert");
+  check_amax_range(kX.operation, options);
+  if (out.scale_layout == ScaleLayout::kPerExpert) kOut.refuse("another scale layout for weights", "expert");
 }
 
 // The quantizer finds one for each matrix.
@@ -47,8 +59,15 @@ void check_global_scale(const TensorView& scale, const TensorView& codes) {
 
 }  // namespace
 
+void ops::check_amax_range(std::string_view operation, const QuantizeOptions& options) {
+  if (!std::isfinite(options.amax_floor) || options.amax_floor < 0) {
+    Argument{operation, "amax_floor"}.refuse("a finite number that is not negative", describe(options.amax_floor));
+  }
+  check_amax_cap({operation, "amax_cap"}, options.amax_cap, options.amax_floor);
+}
+
 bool ops::needs_weight_quantizer(const Format& format, const QuantizeOptions& options) {
-  return options.clips || !has_8_bit_kernels(format);
+  return options.clips || has_own_rounding(options) || !has_8_bit_kernels(format);
 }
 
 void ops::check_weight_quantization(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options) {
@@ -75,8 +94,15 @@ void ops::quantize_weights(const TensorView& x, const QuantizedView& out, const 
   if (stacks.count() > 1 && shares_scales(out)) {
     kOut.scales().refuse("a scale for each matrix, since the matrices are not evenly spaced", "one");
   }
-  const WeightRule rule{out.format.element, out.format.scale == ScaleType::kE8M0 ? DType::kUInt8 : out.scales.dtype,
-                        options.clips};
+  const WeightRule rule{.element = out.format.element,
+                        .scale_dtype = out.format.scale == ScaleType::kE8M0 ? DType::kUInt8 : out.scales.dtype,
+                        .searches = options.clips,
+                        .fills_range = options.fills_range,
+                        .divides = options.divides,
+                        .rounds_ties_down = options.rounds_ties_down,
+                        .amax_floor = options.amax_floor,
+                        .amax_cap = std::min(options.amax_cap, FLT_MAX),
+                        .working_dtype = options.divides ? x.dtype : DType::kFloat32};
   for (int64_t i = 0; i < stacks.count(); ++i) {
     const WeightQuantization each{stacks.floats(x, i), stacks.quantized(out, i), rule, out.global_scale.has_value()};
     dispatch(

@@ -1,9 +1,14 @@
 // The part of `quantize` that serves weights alone. It needs no workspace.
 #pragma once
 
+#include <string_view>
+
 #include "octad/quantize.h"
 
 namespace octad::ops {
+
+/// Both quantizers take `amax_floor` and `amax_cap`.
+void check_amax_range(std::string_view operation, const QuantizeOptions& options);
 
 bool needs_weight_quantizer(const Format& format, const QuantizeOptions& options);
 

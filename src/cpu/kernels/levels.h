@@ -69,6 +69,20 @@ void add_errors(const float* x, int64_t count, Search& search) {
 }
 
 template <class V>
+void divide(const WeightRule& rule, float* x, int64_t count, GroupFactors scales) {
+  const auto steps = [&rule](const void* from, void* to, int64_t whole, Factors<V> factors) {
+    with_float_dtype(rule.working_dtype, [&]<DType kWorking>() {
+      for (int64_t i = 0; i < whole; i += V::kLanes) {
+        const auto exact = rounded<V, kWorking>(load_elements<V, DType::kFloat32>(from, i) / factors.at(i));
+        const auto untied = as_floats<V>(exact == 0 ? kFloatSignBit : (as_bits<V>(exact) - 1) | 1);
+        store_elements<V, DType::kFloat32>(to, i, rule.rounds_ties_down ? untied : exact);
+      }
+    });
+  };
+  with_factors<V>({x, sizeof(float)}, {x, sizeof(float)}, count, scales, steps);
+}
+
+template <class V>
 OCTAD_INLINE typename V::Bits e2m1_codes(typename V::Floats values) {
   const uint32_t one = float_bits(1);
   const auto magnitude = V::min(as_bits<V>(values) & kFloatMagnitudeMask, splat<V>(float_bits(kE2M1Max)));

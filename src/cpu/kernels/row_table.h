@@ -22,6 +22,7 @@ consteval RowKernels make_row_table() {
           .recode = recode<V>,
           .widen_reaches = widen_reaches<V>,
           .add_errors = add_errors<V>,
+          .divide = divide<V>,
           .encode_levels = encode_levels<V>,
           .decode_levels = decode_levels<V>,
           .any_above = any_above<V>,
