@@ -71,3 +71,8 @@ def require_multiple(argument: str, size: int, unit: int, kind: Kind = Assertion
 def require_one_element(argument: str, x: Tensor, kind: Kind = AssertionError) -> None:
     if x.numel() != 1:
         fail(argument, "one element", f"shape {list(x.shape)}", kind)
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether a check may look at values, which a graph that is being traced or captured does not have."""
+    return not torch.compiler.is_compiling() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())

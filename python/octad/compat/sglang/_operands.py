@@ -52,7 +52,11 @@ def under_one_scale(codes: Tensor, scale: Tensor) -> QTensor:
     return QTensor.from_codes(codes, scale.view([1] * codes.dim()), f"{element_of(codes.dtype)}:tensor")
 
 
-def bare_scales(scales: Tensor, rows: int, is_e8m0: bool = False) -> QTensor:
-    """Scales without codes, to convert them. A scale stands for one column of up to 128 of the `rows` rows."""
-    codes = scales.new_empty(1, dtype=FP8).expand(*scales.shape[:-2], rows, scales.shape[-1])
-    return QTensor.from_codes(codes, scales, block_format(FP8, 1 if rows == scales.shape[-2] else 128, 1, is_e8m0))
+def bare_scales(scales: Tensor) -> QTensor:
+    """Float scales without codes, to convert their layout."""
+    return QTensor.from_codes(no_codes(scales.shape, scales.device), scales, "e4m3:1x1")
+
+
+def no_codes(shape: Sequence[int], device: torch.device) -> Tensor:
+    """Stands in for codes that nothing reads, and takes one byte."""
+    return torch.empty(1, dtype=FP8, device=device).expand(*shape)

@@ -116,4 +116,4 @@ def per_group_transpose(a: Tensor, expert_offsets: Tensor, M_ALIGNMENT: int = 1)
     """Transposes each expert's rows of a float matrix within the memory that they take. The alignment is a hint."""
     require_rank("a", a, 2)
     require_contiguous("a", a)
-    return bare_scales(a, a.shape[0]).to(scale_layout="expert", offsets=expert_offsets).scales
+    return bare_scales(a).to(scale_layout="expert", offsets=expert_offsets).scales

@@ -59,4 +59,4 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     require_dtype("sf", sf.dtype, (torch.float32,), RuntimeError)
     if sf.dim() != 3:
         require_rank("sf", sf, 2, RuntimeError)
-    return bare_scales(sf, sf.shape[-2]).to(scale_layout="tma").scales
+    return bare_scales(sf).to(scale_layout="tma").scales
