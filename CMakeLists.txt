@@ -27,6 +27,9 @@ add_library(octad STATIC
   src/ops/checks.cpp
   src/ops/convert.cpp
   src/ops/dispatch.cpp
+  src/ops/expert_operands.cpp
+  src/ops/experts.cpp
+  src/ops/grouped_matmul.cpp
   src/ops/info.cpp
   src/ops/matmul.cpp
   src/ops/matmul_arguments.cpp
@@ -42,6 +45,7 @@ add_library(octad STATIC
   src/ops/weight_only.cpp
   src/ops/weight_only_call.cpp
   src/ops/workspace.cpp
+  src/reference/experts.cpp
   src/reference/matmul.cpp
   src/reference/rows.cpp)
 add_library(octad::octad ALIAS octad)

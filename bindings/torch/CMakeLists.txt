@@ -3,7 +3,8 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.distribution('torch').locate_file('torch'))"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(octad_torch MODULE c_api.cpp operators.cpp stream.cpp tensors.cpp weight_operators.cpp)
+add_library(octad_torch MODULE c_api.cpp expert_operators.cpp operators.cpp stream.cpp tensors.cpp
+  weight_operators.cpp)
 target_compile_definitions(octad_torch PRIVATE TORCH_TARGET_VERSION=0x0209000000000000
   OCTAD_VERSION="${PROJECT_VERSION}")
 target_include_directories(octad_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)

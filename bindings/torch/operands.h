@@ -68,9 +68,11 @@ struct Weights {
   OptionalTensor global_scale;
   int64_t origin;
 
-  static std::string schema(const std::string& name) {
-    return Quantized::schema(name) + ", Tensor? " + name + "_zeros, Tensor? " + name + "_group_index, Tensor? " + name +
-           "_global_scale, int " + name + "_origin";
+  static std::string schema(const std::string& name) { return Quantized::schema(name) + ", " + parts_schema(name); }
+
+  static std::string parts_schema(const std::string& name) {
+    return "Tensor? " + name + "_zeros, Tensor? " + name + "_group_index, Tensor? " + name + "_global_scale, int " +
+           name + "_origin";
   }
 
   /// For the argument `out`, which is written.
@@ -112,15 +114,21 @@ struct Packed {
   static std::string schema(const std::string& type) { return type + " packed, int shape, int format, int packing"; }
 
   [[nodiscard]] PackedWeights view(const Argument& argument) const {
+    const PackedWeights weights = unchecked_view(argument);
+    check_buffer(argument, static_cast<int64_t>(packed_bytes(weights)));
+    return weights;
+  }
+
+  [[nodiscard]] PackedWeights unchecked_view(const Argument& argument) const {
     const auto [rows, cols] = pair_of(shape);
-    const PackedWeights weights =
-        with_packing({buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)}, packing);
-    const auto bytes = static_cast<int64_t>(packed_bytes(weights));
+    return with_packing({buffer.data_ptr(), device_of(argument, buffer), rows, cols, format_of(format)}, packing);
+  }
+
+  void check_buffer(const Argument& argument, int64_t bytes) const {
     if (buffer.scalar_type() != ScalarType::Byte || !buffer.is_contiguous() || buffer.numel() != bytes) {
       argument.refuse("a contiguous uint8 buffer of " + std::to_string(bytes) + " bytes",
                       ops::describe(shape_of(argument, buffer)) + " of " + toString(buffer.scalar_type()));
     }
-    return weights;
   }
 };
 

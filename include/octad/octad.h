@@ -3,6 +3,7 @@
 #include "octad/bit_packing.h"
 #include "octad/context.h"
 #include "octad/error.h"
+#include "octad/experts.h"
 #include "octad/format.h"
 #include "octad/info.h"
 #include "octad/matmul.h"

@@ -21,6 +21,7 @@ struct GroupOrder {
 };
 
 /// These two read a group index on the CPU, and refuse one that is out of range. For weights on a GPU they take a copy.
+/// The order of `[E, cols]` has room for each of its rows.
 GroupOrder order_groups(const TensorView& group_index, int64_t groups);
 /// Where each column goes. `order` may be that of another index, if this one fits its room.
 std::vector<int32_t> group_table(const TensorView& group_index, const GroupOrder& order);

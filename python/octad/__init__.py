@@ -1,6 +1,7 @@
 """Quantized LLM inference kernels for CPUs and NVIDIA GPUs."""
 
 from octad import checkpoint, nn
+from octad._experts import grouped_matmul
 from octad._format import Format
 from octad._load import load
 from octad._matmul import matmul
@@ -11,7 +12,7 @@ from octad._quantize import quantize, rms_norm_quantize, silu_mul_quantize
 from octad._quantize_model import quantize_model
 from octad._rotary import rotary, rotary_table
 from octad._scheme import Scheme
-from octad.nn._linear import explain
+from octad.nn._explain import explain
 
 __all__ = [
     "Format",
@@ -19,6 +20,7 @@ __all__ = [
     "Scheme",
     "checkpoint",
     "explain",
+    "grouped_matmul",
     "load",
     "matmul",
     "nn",

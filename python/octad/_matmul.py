@@ -1,5 +1,7 @@
 """The product of plain or quantized activations and quantized weights."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -20,24 +22,38 @@ def matmul(
 
     The result has `out_dtype`, or else the dtype of `out`, or else that of `a`: bfloat16 if `a` is quantized.
     """
-    if isinstance(a, QTensor):
-        left: tuple[object, ...] = (a._as_activations() if a._has_parts else a)._arguments()
-        default_dtype = torch.bfloat16
-    else:
-        check_tensor("matmul", "a", a)
-        left, default_dtype = (a, None, _native.NO_FORMAT, 0, None, None), a.dtype
+    left, default_dtype = activation_arguments("matmul", a)
     check_type("matmul", "w", w, QTensor, "a QTensor")
     if bias is not None:
         check_tensor("matmul", "bias", bias)
-    if out_dtype is not None:
-        check_dtype("matmul", "out_dtype", out_dtype)
-
     operands = (*left, *w._weight_arguments(), bias, _mode.batch_invariant)
-    if out is None:
-        return _ops.matmul(*operands, default_dtype if out_dtype is None else out_dtype)
-    check_tensor("matmul", "out", out)
+    return multiply("matmul", (_ops.matmul, _ops.matmul_out), operands, default_dtype, out_dtype, out)
+
+
+def activation_arguments(operation: str, a: Tensor | QTensor) -> tuple[tuple[object, ...], torch.dtype]:
+    """As the operators take it, and the result's dtype unless the caller names one."""
+    if isinstance(a, QTensor):
+        return (a._as_activations(operation) if a._has_parts else a)._arguments(), torch.bfloat16
+    check_tensor(operation, "a", a)
+    return (a, None, _native.NO_FORMAT, 0, None, None), a.dtype
+
+
+def multiply(
+    operation: str,
+    operators: tuple[Callable[..., Tensor], Callable[..., None]],
+    operands: tuple[object, ...],
+    default_dtype: torch.dtype,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
+) -> Tensor:
+    """The first operator allocates its result, and the second writes `out`."""
     if out_dtype is not None:
-        check_dtype("matmul", "out", out.dtype, (out_dtype,))
-    _ops.matmul_out(*operands, out)
+        check_dtype(operation, "out_dtype", out_dtype)
+    if out is None:
+        return operators[0](*operands, default_dtype if out_dtype is None else out_dtype)
+    check_tensor(operation, "out", out)
+    if out_dtype is not None:
+        check_dtype(operation, "out", out.dtype, (out_dtype,))
+    operators[1](*operands, out)
     _ops.note_writes(out)
     return out

@@ -1,9 +1,10 @@
 """Loads the compiled module, and asks it the questions of bindings/torch/c_api.cpp."""
 
+import array
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -124,13 +125,28 @@ def is_weight_only(weights: int, activations: int) -> bool:
     return _ask("is_weight_only", weights, activations) == "1"
 
 
+def _on_host(group_index: torch.Tensor) -> torch.Tensor:
+    """With a row for each matrix."""
+    return (group_index if group_index.dim() == 2 else group_index[None]).to("cpu", torch.int64).contiguous()
+
+
 def plan_packing(
     weight_only: bool, scale_dtype: torch.dtype, origin: int, group_index: torch.Tensor | None, groups: int
 ) -> int:
     """The handle by which the operators know a packing."""
-    index = torch.empty(0, device="cpu") if group_index is None else group_index.to("cpu", torch.int64).contiguous()
-    order = (index.data_ptr(), index.numel(), 0 if group_index is None else groups)
+    index = _on_host(torch.empty(0, device="cpu") if group_index is None else group_index)
+    order = (index.data_ptr(), *index.shape, 0 if group_index is None else groups)
     return int(_ask("plan_packing", weight_only, _DTYPES.index(scale_dtype), origin, *order))
+
+
+def check_room(packing: int, group_index: torch.Tensor) -> None:
+    """Refuses an index whose groups need more room than the packing has."""
+    index = _on_host(group_index)
+    _ask("check_room", packing, index.data_ptr(), *index.shape)
+
+
+def stack_stride_bytes(device: torch.device, rows: int, cols: int, format: int, packing: int) -> int:
+    return int(_ask("stack_stride_bytes", _gpu_index(device), rows, cols, format, packing))
 
 
 def packed_bytes(device: torch.device, rows: int, cols: int, format: int, packing: int) -> int:
@@ -151,6 +167,26 @@ def explain_linear(
     """`layout` is the weights' rows and columns, and the handles of their format, their packing and the activations."""
     options = (FLOAT_DTYPES.index(dtype), has_bias, has_input_scale, _as_cap(amax_cap), batch_invariant)
     return _ask("explain_linear", _gpu_index(device), tokens, *layout, *options)
+
+
+def check_experts(first: int, experts: int, total: int, limit: float | None, alpha: float | None) -> None:
+    _ask("check_experts", first, experts, total, _as_cap(limit), float(alpha or 0))
+
+
+def explain_experts(
+    device: torch.device,
+    counts: tuple[int, int, int, int],
+    projections: Sequence[Sequence[int]],
+    activations: int,
+    dtype: torch.dtype,
+    *,
+    amax_cap: float | None,
+    batch_invariant: bool,
+) -> str:
+    """`counts` are of tokens, their choices, and the layer's and the model's experts. See `ProjectionFacts`."""
+    facts = array.array("q", [fact for projection in projections for fact in projection])
+    options = (activations, FLOAT_DTYPES.index(dtype), _as_cap(amax_cap), batch_invariant)
+    return _ask("explain_experts", _gpu_index(device), *counts, facts.buffer_info()[0], *options)
 
 
 def kernel_family(device: torch.device) -> str:

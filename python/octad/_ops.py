@@ -87,6 +87,14 @@ matmul_out: Callable[..., None] = _operator("matmul_out", "matmul", "w")
 linear: Callable[..., Tensor] = _operator(
     "linear", "Linear", "packed", lambda t: t.x.new_empty((*t.x.shape[:-1], t.shape >> 32))
 )
+grouped_matmul: Callable[..., Tensor] = _operator(
+    "grouped_matmul", "grouped_matmul", "w", lambda t: t.a.new_empty((*t.a.shape[:-1], t.w.shape[1]), dtype=t.out_dtype)
+)
+grouped_matmul_out: Callable[..., None] = _operator("grouped_matmul_out", "grouped_matmul", "w")
+experts: Callable[..., Tensor] = _operator("experts", "experts", "gate_up", lambda t: t.x.new_empty(t.x.shape))
+plain_experts: Callable[..., Tensor] = _operator(
+    "plain_experts", "experts", "gate_up", lambda t: t.x.new_empty(t.x.shape)
+)
 pack: Callable[..., None] = _operator("pack", "pack", "packed")
 unpack: Callable[..., None] = _operator("unpack", "unpack", "packed")
 quantize_weights: Callable[..., None] = _operator("quantize_weights", "quantize", "x")

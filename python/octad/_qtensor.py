@@ -69,8 +69,8 @@ class QTensor:
         rows each expert has, in the scale layout `expert`.
 
         `zeros` are the zero points of `uintN`, one for each scale. `group_index` gives each column's block in place of
-        its position. `global_scale` is nvfp4's second factor: one, or one for each matrix or row. `origin` is the row
-        and column of its first block at which a shard starts.
+        its position: `[K]`, or `[E, K]` for codes of `[E, N, K]`. `global_scale` is nvfp4's second factor: one, or one
+        for each matrix or row. `origin` is the row and column of its first block at which a shard starts.
         """
         operation = "from_codes"
         format = as_format(operation, "format", format)
@@ -220,9 +220,11 @@ class QTensor:
             global_scale = global_scale.narrow(dim, start, length)
         extent = self._format.block[dim - rank] if dim >= rank - 2 else -1 if self._shares_scale() else 1
         index, origin = self._group_index, list(self._origin)
+        if index is not None and index.dim() == 2 and dim == 0:
+            index = index.narrow(0, start, length)
         if index is not None and dim == rank - 1:
             # Any column may belong to any group, so all the scales stay.
-            index, extent = index.narrow(0, start, length), -1
+            index, extent = index.narrow(-1, start, length), -1
         if extent < 0:
             part = QTensor(codes, self._scales, self._format, self._scale_layout, self._offsets, self._row_counts)
             return part._set_parts(self._zeros, index, global_scale, self._origin)
@@ -272,6 +274,16 @@ class QTensor:
         self._has_parts = has_tensors or origin != _NO_ORIGIN
         return self
 
+    def _matrix(self, index: int) -> "QTensor":
+        """One of a stack `[E, N, K]`."""
+
+        def own(part: Tensor | None, rank: int = 3) -> Tensor | None:
+            return part if part is None or part.dim() != rank else part[index if len(part) != 1 else 0]
+
+        scales = self._scales[0 if self._shares_scale() else index]
+        matrix = QTensor(self._codes[index], scales, self._format, self._scale_layout)
+        return matrix._set_parts(own(self._zeros), own(self._group_index, 2), own(self._global_scale), self._origin)
+
     def _without_idle_index(self) -> "QTensor":
         """GPTQ stores an index even without act-order, and following it would cost every product a pass."""
         index, cols = self._group_index, self.shape[-1]
@@ -282,12 +294,12 @@ class QTensor:
         plain = QTensor(self._codes, self._scales, self._format, self._scale_layout)
         return plain._set_parts(self._zeros, None, self._global_scale, self._origin)
 
-    def _as_activations(self) -> "QTensor":
+    def _as_activations(self, operation: str) -> "QTensor":
         """In blocks that the origin does not cut."""
         if is_for_weights(self._format):
-            refuse("matmul", "a", "floats, or a format of e4m3, e4m3fnuz or int8", self._format)
+            refuse(operation, "a", "floats, or a format of e4m3, e4m3fnuz or int8", self._format)
         if self._group_index is not None:
-            refuse("matmul", "a.group_index", "none", "a tensor")
+            refuse(operation, "a.group_index", "none", "a tensor")
         rows, cols = (math.gcd(extent, place) for extent, place in zip(self._format.block, self._origin, strict=True))
         scale = ":e8m0" if has_e8m0_scales(self._format) else ""
         return self.to(format=f"{self._format.element}:{rows}x{cols}{scale}")
@@ -379,7 +391,8 @@ def _checked_index(index: Tensor | None, q: QTensor, origin: tuple[int, int]) ->
         if origin != _NO_ORIGIN:
             refuse("from_codes", "group_index", "none beside an origin", "one")
         check_tensor("from_codes", "group_index", index, _layout.INDEX_DTYPES)
-        check_shape("from_codes", "group_index", index.shape, q.shape[-1:])
+        is_per_matrix = index.dim() == 2 and len(q.shape) == 3
+        check_shape("from_codes", "group_index", index.shape, q.shape[::2] if is_per_matrix else q.shape[-1:])
     return index
 
 

@@ -16,6 +16,10 @@ def check_ranges(operation: str, argument: str, q: "QTensor") -> None:
     """Refuses the first code, zero point or group index that is out of range."""
     if q.codes.is_meta or (q.format.bits == 8 and q.group_index is None):
         return
+    if q.group_index is not None and q.group_index.dim() == 2:
+        for index in range(q.shape[0]):
+            check_ranges(operation, f"{argument}[{index}]", q._matrix(index))
+        return
     findings = q.codes.new_empty(3, dtype=torch.int64)
     _ops.find_out_of_range(*q._weight_arguments(), findings)
     levels = 1 << q.format.bits

@@ -74,6 +74,10 @@ void dequantize(const QuantizedView& q, const TensorView& out, const Context& co
   check_writable(kOut, out);
   check_apart(kOut, out, kQ, q);
   if (count_elements(shape_of(out)) == 0) return;
+  if (has_index_per_matrix(q)) {
+    for (int64_t i = 0; i < out.shape[0]; ++i) dequantize(matrix_of(q, i), part_of(out, i), context);
+    return;
+  }
 
   const Stacks stacks(q, &out, can_join_rows(q));
   for (int64_t i = 0; i < stacks.count(); ++i) {

@@ -40,8 +40,7 @@ ScaledOperand ScaledOperand::joined(const Argument& argument, const QuantizedVie
                       uncut.col_blocks(codes.cols),
                       grid.row_stride,
                       grid.col_stride};
-  const bool is_ready = grid.layout == ScaleLayout::kStrided && grid.dtype == DType::kFloat32 &&
-                        stack.codes.batches <= 1 && stack.origin_row == 0 && stack.origin_col == 0;
+  const bool is_ready = has_plain_scales(stack) && stack.codes.batches <= 1;
   return {{codes, scales, static_cast<int>(block_rows), block_extent(uncut.block_cols)},
           is_ready ? std::nullopt : std::optional(stack)};
 }
@@ -50,16 +49,22 @@ ScaledMatrix ScaledOperand::prepare(Device device, Scratch& scratch) const {
   if (!stored) return matrix;
   ScaledMatrix widened = matrix;
   widened.scales = scratch.take(DType::kFloat32, matrix.scales.rows, matrix.scales.cols);
-  if (scratch.runs()) widen_scales(device, *stored, widened, scratch.rest());
+  if (!scratch.runs() || matrix.scales.cols == 0) return widened;
+  QuantizedStack to{stored->codes, ScaleGrid::of(widened.scales), matrix.block_rows, matrix.block_cols};
+  to.scales.rows /= stored->codes.batches;
+  to.scales.batch_stride = to.scales.rows * to.scales.cols;
+  run(device, Conversion{*stored, to}, scratch.rest());
   return widened;
 }
 
-void widen_scales(Device device, const QuantizedStack& stored, const ScaledMatrix& to, const Context& context) {
-  if (to.scales.cols == 0) return;
-  QuantizedStack wide{stored.codes, ScaleGrid::of(to.scales), to.block_rows, to.block_cols};
-  wide.scales.rows /= stored.codes.batches;
-  wide.scales.batch_stride = wide.scales.rows * wide.scales.cols;
-  run(device, Conversion{stored, wide}, context);
+bool has_plain_scales(const QuantizedStack& stack) {
+  const ScaleGrid& scales = stack.scales;
+  return scales.layout == ScaleLayout::kStrided && scales.dtype == DType::kFloat32 && stack.origin_row == 0 &&
+         stack.origin_col == 0;
+}
+
+ScaledMatrix weights_without_columns(Device device, int64_t rows) {
+  return as_matrix(PackedWeights{nullptr, device, rows, 0, {Element::kE4M3, kBlockSize, kBlockSize}});
 }
 
 void check_input_scale(const Argument& argument, const TensorView& input_scale, Device device) {

@@ -49,8 +49,11 @@ struct ScaledOperand {
   [[nodiscard]] ScaledMatrix prepare(Device device, Scratch& scratch) const;
 };
 
-/// Writes the scales of `stored` to those of `to`, a contiguous matrix with the rows of all batches.
-void widen_scales(Device device, const QuantizedStack& stored, const ScaledMatrix& to, const Context& context);
+/// Whether they are strided float32, in blocks that no origin cuts.
+bool has_plain_scales(const QuantizedStack& stack);
+
+/// With K = 0 the format does not matter, and the 8-bit kernels write the bias or zeros.
+ScaledMatrix weights_without_columns(Device device, int64_t rows);
 
 void check_input_scale(const Argument& argument, const TensorView& input_scale, Device device);
 ActivationFormat activation_format(const Format& format, const std::optional<TensorView>& input_scale, float amax_cap);

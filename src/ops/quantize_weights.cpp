@@ -123,6 +123,7 @@ void find_out_of_range(const QuantizedView& q, const TensorView& findings, const
   check_has_data(kQ, q);
   check_has_data(kFindings, findings);
   check_apart(kFindings, findings, kQ, q);
+  if (has_index_per_matrix(q)) kQ.group_index().refuse("one for all matrices, or a call for each", "one for each");
   const Stacks stacks(q, nullptr, false);
   if (stacks.count() != 1) kQ.refuse("evenly spaced matrices", describe_layout(q.codes));
 

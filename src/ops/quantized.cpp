@@ -62,8 +62,12 @@ void check_weight_parts(const Argument& argument, const QuantizedView& view, Dev
   }
   if (view.group_index) {
     check_indexable(argument.group_index(), view.format, view.origin);
-    check_integers(argument.group_index(), *view.group_index, device);
-    check_shape(argument.group_index(), shape_of(*view.group_index), shape_of(view.codes).last(1));
+    const TensorView& index = *view.group_index;
+    check_dtype(argument.group_index(), index.dtype, {DType::kInt32, DType::kInt64});
+    check_view(argument.group_index(), index, device);
+    const std::array each{view.codes.shape[0], shape_of(view.codes).back()};
+    check_shape(argument.group_index(), shape_of(index),
+                Shape(each).last(view.codes.rank == 3 && index.rank == 2 ? 2 : 1));
   }
   if (view.global_scale) {
     check_dtype(argument.global_scale(), view.global_scale->dtype, {DType::kFloat32});

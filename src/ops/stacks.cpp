@@ -96,6 +96,28 @@ bool can_join_rows(const QuantizedView& view) {
   return view.format.block_rows != Format::kAll && view.codes.shape[view.codes.rank - 2] % view.format.block_rows == 0;
 }
 
+TensorView part_of(const TensorView& view, int64_t index) {
+  TensorView part{view.data, view.dtype, view.device, view.rank - 1};
+  std::copy_n(view.shape.begin() + 1, part.rank, part.shape.begin());
+  std::copy_n(view.strides.begin() + 1, part.rank, part.strides.begin());
+  if (view.data != nullptr && view.shape[0] > 1) {
+    part.data = static_cast<char*>(view.data) + index * view.strides[0] * size_bytes(view.dtype);
+  }
+  return part;
+}
+
+QuantizedView matrix_of(const QuantizedView& stack, int64_t index) {
+  QuantizedView matrix = stack;
+  matrix.codes = part_of(stack.codes, index);
+  matrix.scales = part_of(stack.scales, index);
+  if (stack.zeros) matrix.zeros = part_of(*stack.zeros, index);
+  if (stack.group_index && has_index_per_matrix(stack)) matrix.group_index = part_of(*stack.group_index, index);
+  if (const std::optional<TensorView> by_row = global_scale_by_row({}, stack)) {
+    matrix.global_scale = part_of(*by_row, index);
+  }
+  return matrix;
+}
+
 Integers as_integers(const TensorView& view) { return {view.data, view.strides[0], view.dtype == DType::kInt64}; }
 
 }  // namespace octad::ops

@@ -43,6 +43,15 @@ bool has_even_matrices(const TensorView& view);
 /// Whether the rows of a quantized tensor's matrices may be taken as those of one.
 bool can_join_rows(const QuantizedView& view);
 
+/// One index of the first dimension, of a view that has at least two. An extent of 1 stands for all.
+TensorView part_of(const TensorView& view, int64_t index);
+
+/// One matrix of a checked view of 3 dimensions.
+QuantizedView matrix_of(const QuantizedView& stack, int64_t index);
+
+/// Whether each matrix has a group index of its own.
+inline bool has_index_per_matrix(const QuantizedView& view) { return view.group_index && view.group_index->rank == 2; }
+
 /// A vector of int32 or int64.
 Integers as_integers(const TensorView& view);
 

@@ -89,9 +89,20 @@ void copy_entries(const void* from, const void* to, int64_t entries, Device devi
 }  // namespace
 
 GroupOrder order_groups(const TensorView& group_index, int64_t groups) {
-  const std::vector<int64_t> sizes = group_sizes({"order_groups", "group_index"}, group_index, groups);
-  const int width = widest_thrifty_group(kNarrowestGroup, [&](int each) { return padded_cols(sizes, each); });
-  return {groups, padded_cols(sizes, width), width};
+  constexpr Argument kIndex{"order_groups", "group_index"};
+  check_view(kIndex, group_index, Device{});
+  const bool is_stack = group_index.rank == 2;
+  std::vector<std::vector<int64_t>> sizes;
+  for (int64_t i = 0; i < (is_stack ? group_index.shape[0] : 1); ++i) {
+    sizes.push_back(group_sizes(kIndex, is_stack ? part_of(group_index, i) : group_index, groups));
+  }
+  const auto room = [&](int width) {
+    int64_t most = 0;
+    for (const std::vector<int64_t>& each : sizes) most = std::max(most, padded_cols(each, width));
+    return most;
+  };
+  const int width = widest_thrifty_group(kNarrowestGroup, room);
+  return {groups, room(width), width};
 }
 
 std::vector<int32_t> group_table(const TensorView& group_index, const GroupOrder& order) {

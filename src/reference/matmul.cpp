@@ -15,10 +15,12 @@ double dot(const Product& product, int64_t row, int64_t col) {
     end = std::min({a.end_of_block(first), w.end_of_block(first), product.k()});
     double run_sum = 0;
     for (int64_t i = first; i < end; ++i) {
-      run_sum += double{a.values.load(row, i)} * Matrix::code_value(w.values.dtype, load_code(w, col, i));
+      const float weight =
+          w.is_quantized() ? Matrix::code_value(w.values.dtype, load_code(w, col, i)) : w.values.load(col, i);
+      run_sum += double{a.values.load(row, i)} * weight;
     }
     if (a.is_quantized()) run_sum *= *a.scale_at(row, first / a.block_cols);
-    sum += run_sum * *w.scale_at(col, first / w.block_cols);
+    sum += w.is_quantized() ? run_sum * *w.scale_at(col, first / w.block_cols) : run_sum;
   }
   return sum;
 }

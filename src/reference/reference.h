@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/bit_streams.h"
+#include "formats/experts.h"
 #include "formats/operands.h"
 #include "formats/range_check.h"
 #include "formats/weight_only.h"
@@ -23,9 +24,12 @@ void unpack_bits(const BitStreams& streams);
 void rms_norm(const Source& source, const Stack& out);
 void rotary(const Rotation& rotation);
 
-/// Leaves a float `a` unquantized.
+/// Leaves a float `a` unquantized. The weights may be floats too.
 void matmul(const Product& product);
 /// The weights are packed for a CPU.
 void matmul(const WeightOnlyProduct& product);
+
+void matmul(const GroupedProduct& product);
+void experts(const ExpertLayer& layer);
 
 }  // namespace octad::reference

@@ -11,7 +11,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest.register_assert_rewrite("backends", "layouts", "reference")
+pytest.register_assert_rewrite("backends", "layouts", "mixtures", "reference")
 
 import octad  # noqa: E402
 import tiny_models  # noqa: E402

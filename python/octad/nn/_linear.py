@@ -7,18 +7,7 @@ import torch
 from torch import Tensor
 
 from octad import _mode, _native, _ops
-from octad._checks import (
-    INT64_MAX,
-    as_scale,
-    check_device,
-    check_dtype,
-    check_int,
-    check_number,
-    check_shape,
-    check_tensor,
-    check_type,
-    refuse,
-)
+from octad._checks import check_device, check_dtype, check_number, check_shape, check_tensor, check_type, refuse
 from octad._format import Format, as_format, handle_of
 from octad._qtensor import QTensor
 from octad._quantize import quantize
@@ -66,7 +55,7 @@ class Linear(torch.nn.Module):
         self._scheme = runnable_scheme("Linear", scheme, has_input_scale=input_scale is not None, amax_cap=amax_cap)
         self._amax_cap = amax_cap
         if input_scale is not None:
-            self._input_scale = _own_scale("Linear", input_scale, weight.codes.device)
+            self._input_scale = _state.own_scale("Linear", "input_scale", input_scale, weight.codes.device)
             check_device("Linear", "input_scale", self._input_scale.device, weight.codes.device)
         self.out_features, self.in_features = weight.shape
         if bias is not None:
@@ -154,6 +143,24 @@ class Linear(torch.nn.Module):
     def _unpack(self) -> QTensor:
         return self._packing.unpack(self._packed, has_one_global_scale=self._has_one_global_scale)
 
+    def _explain(self, tokens: int) -> str:
+        return _native.explain_linear(
+            self._packed.device,
+            tokens,
+            (
+                self.out_features,
+                self.in_features,
+                self._weights_handle,
+                self._packing_handle,
+                self._activations_handle,
+            ),
+            self._dtype,
+            has_bias=self.bias is not None,
+            has_input_scale=self._input_scale is not None,
+            amax_cap=self._amax_cap,
+            batch_invariant=_mode.batch_invariant,
+        )
+
     def _move(self, device: torch.device) -> None:
         # Zeros, since a layer that leaves the meta device has nothing to pack, and kernels trust a group table.
         packed = torch.zeros(self._packing.buffer_bytes(device), dtype=torch.uint8, device=device)
@@ -209,7 +216,7 @@ class Linear(torch.nn.Module):
                 weight = _state.restored(own, self._packing)
                 self._packing.check_fits(weight)
             if scale_key in keys and scale_key in state_dict:
-                input_scale = _own_scale("load", state_dict[scale_key], self._packed.device)
+                input_scale = _state.own_scale("load", "input_scale", state_dict[scale_key], self._packed.device)
         except ValueError as error:
             error_msgs.append(f"{' and '.join(keys)}: {error}")
             return
@@ -227,33 +234,3 @@ class Linear(torch.nn.Module):
             self._input_scale = input_scale.to(self._packed.device)
         else:
             self._input_scale.copy_(input_scale)
-
-
-def _own_scale(operation: str, value: object, device: torch.device) -> Tensor:
-    """A copy as float32 `[1]`. A number goes to `device`."""
-    scale = as_scale(operation, "input_scale", value, device)
-    if scale is None or scale.numel() != 1:
-        refuse(operation, "input_scale", "one element", None if scale is None else f"shape {list(scale.shape)}")
-    return scale.detach().reshape(1).clone()
-
-
-def explain(layer: Linear, tokens: int = 16) -> str:
-    """Names the kernel that `layer` runs for that many tokens, then after a colon its plan and the reason."""
-    check_type("explain", "layer", layer, Linear, "an octad.nn.Linear")
-    check_int("explain", "tokens", tokens, -INT64_MAX, INT64_MAX)
-    return _native.explain_linear(
-        layer._packed.device,
-        tokens,
-        (
-            layer.out_features,
-            layer.in_features,
-            layer._weights_handle,
-            layer._packing_handle,
-            layer._activations_handle,
-        ),
-        layer._dtype,
-        has_bias=layer.bias is not None,
-        has_input_scale=layer._input_scale is not None,
-        amax_cap=layer._amax_cap,
-        batch_invariant=_mode.batch_invariant,
-    )

@@ -8,12 +8,21 @@ from torch import Tensor
 
 from octad import _bit_layouts
 from octad._bit_layouts import COMPRESSED_TENSORS
+from octad._checks import as_scale, refuse
 from octad._format import Format, code_dtype, has_zeros, holds_integers, is_for_weights
 from octad._qtensor import QTensor
 from octad.nn._packing import Packing
 
 INPUT_SCALE_KEY = "input_scale"
 GROUP_INDEX_KEY = "weight_g_idx"
+
+
+def own_scale(operation: str, argument: str, value: object, device: torch.device) -> Tensor:
+    """A copy as float32 `[1]`. A number goes to `device`."""
+    scale = as_scale(operation, argument, value, device)
+    if scale is None or scale.numel() != 1:
+        refuse(operation, argument, "one element", None if scale is None else f"shape {list(scale.shape)}")
+    return scale.detach().reshape(1).clone()
 
 
 def keys_of(packing: Packing) -> list[str]:
