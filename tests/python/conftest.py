@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import octad  # noqa: E402
 import tiny_models  # noqa: E402
 from backends import Backend  # noqa: E402
 from octad import _native  # noqa: E402
+from octad.cli import main  # noqa: E402
 
 hypothesis.settings.register_profile(
     "quick",
@@ -108,6 +110,31 @@ def tiny_llama(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return tiny_models.save(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `octad` in this process, and gives its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def default_signals():
+    """A job in the background of a shell starts with some of them ignored."""
+    handlers = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+        signal.SIGHUP: signal.SIG_DFL,
+    }
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in before.items()} == handlers
 
 
 @pytest.fixture

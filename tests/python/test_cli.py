@@ -7,19 +7,8 @@ import torch
 
 import octad
 import tiny_models
-from octad.cli import main
 
 PROMPT = "[bold] [/] :smile:"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def greedy_words(model, prompt_ids, count):

@@ -1,13 +1,15 @@
 """How commands print what they found."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from octad.checkpoint._error import printable
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 
@@ -21,5 +23,20 @@ def print_rows(rows: dict[str, str], stream: TextIO) -> None:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     for label, value in rows.items():
-        table.add_row(Text(label), Text(value))  # `Text`, since rich reads a plain string as markup.
+        table.add_row(_plain(label), _plain(value))
     Console(file=stream).print(table)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], stream: TextIO, *, text_columns: int = 1) -> None:
+    """The columns after the first `text_columns` hold numbers."""
+    table = Table(box=None, pad_edge=False)
+    for place, title in enumerate(header):
+        table.add_column(_plain(title), justify="left" if place < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    Console(file=stream).print(table)
+
+
+def _plain(text: str) -> Text:
+    """rich reads a string as markup, and a terminal obeys escape codes."""
+    return Text("\n".join(map(printable, text.split("\n"))))
