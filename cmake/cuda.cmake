@@ -1,6 +1,7 @@
 # Kernel selection is plain C++, and is built and tested everywhere.
 target_sources(octad PRIVATE
-  src/cuda/quantize/plan.cpp src/cuda/sm80/plan.cpp src/cuda/sm90/cost.cpp src/cuda/sm90/plan.cpp)
+  src/cuda/quantize/plan.cpp src/cuda/sm80/plan.cpp src/cuda/sm90/cost.cpp src/cuda/sm90/grouped_plan.cpp
+  src/cuda/sm90/plan.cpp)
 
 if(OCTAD_CUDA)
   include(CheckLanguage)
@@ -26,6 +27,9 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(OCTAD_NVCC_OPTIONS -std=c++20 -Xcompiler=-Wall,-Wextra,-fvisibility=hidden)
 
 add_library(octad_any_gpu OBJECT
+  src/cuda/experts/arrange.cu
+  src/cuda/experts/rows.cu
+  src/cuda/experts/sort.cu
   src/cuda/quantize/checkpoints.cu
   src/cuda/quantize/convert.cu
   src/cuda/quantize/copy.cu
@@ -37,6 +41,8 @@ add_library(octad_any_gpu OBJECT
   src/cuda/quantize/walk.cu
   src/cuda/quantize/weights.cu
   src/cuda/sm80/general.cu
+  src/cuda/sm80/grouped_kernel.cu
+  src/cuda/sm80/grouped_weight_only.cu
   src/cuda/sm80/kernel.cu
   src/cuda/sm80/pad_rows.cu
   src/cuda/sm80/weight_only.cu)
@@ -45,7 +51,8 @@ set_source_files_properties(src/cuda/quantize/weights.cu PROPERTIES COMPILE_OPTI
 
 # wgmma exists only in sm_90a, which older CMake cannot name.
 add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu
-  src/cuda/sm90/weight_only/bfloat16.cu src/cuda/sm90/weight_only/float16.cu)
+  src/cuda/sm90/weight_only/bfloat16.cu src/cuda/sm90/weight_only/float16.cu
+  src/cuda/sm90/tiled/grouped.cu src/cuda/sm90/weight_only/grouped.cu)
 set_target_properties(octad_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(octad_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 
@@ -58,10 +65,14 @@ endforeach()
 target_sources(octad PRIVATE
   src/cuda/backend.cpp
   src/cuda/device.cpp
+  src/cuda/experts/grouped_call.cpp
+  src/cuda/experts/layer.cpp
   src/cuda/quantize/backend.cpp
   src/cuda/quantize/quantize.cpp
   src/cuda/runtime.cpp
+  src/cuda/sm80/grouped.cpp
   src/cuda/sm80/matmul.cpp
+  src/cuda/sm90/grouped.cpp
   src/cuda/sm90/launch.cpp
   src/cuda/sm90/matmul.cpp
   src/cuda/sm90/weight_only/matmul.cpp

@@ -25,9 +25,8 @@ Route route_of(int device, const Product& product, const Context& context) {
     const sm90::Plan& plan = sm90::remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
     return {plan, plan.stages_input, {}};
   }
-  const DType codes = product.w.values.dtype;
-  const bool has_arithmetic = codes == DType::kInt8 || (is_sm90 && codes == DType::kE4M3);
-  return {std::nullopt, product.quantize_a && has_arithmetic && product.k() > 0, obstacle};
+  const bool quantizes = product.quantize_a && has_arithmetic(properties(device), product.w.values.dtype);
+  return {std::nullopt, quantizes && product.k() > 0, obstacle};
 }
 
 Product for_sm80(const Route& route, const Product& product, void* workspace) {

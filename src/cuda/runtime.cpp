@@ -51,6 +51,11 @@ void* find_in_driver(const char* name) {
   return function;
 }
 
+void prefer_shared_memory(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "load a kernel");
+}
+
 void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params, const Queue& queue) {
   if (shape.blocks > std::numeric_limits<int>::max()) throw DeviceError("the operands need more than 2^31 blocks");
   std::array<cudaLaunchAttribute, 2> attributes{};

@@ -47,6 +47,9 @@ struct LaunchShape {
   bool starts_early = false;
 };
 
+/// Lets a small kernel run under the products' division of L1 and shared memory, which an SM can change only when idle.
+void prefer_shared_memory(const void* kernel);
+
 /// Launches a kernel whose one parameter is the struct at `params`.
 void launch_untyped(const void* kernel, const LaunchShape& shape, const void* params, const Queue& queue);
 

@@ -6,9 +6,15 @@
 #include <cstdint>
 
 #include "cuda/quantize/kernels.h"
+#include "formats/arena.h"
 #include "formats/operands.h"
 
 namespace octad::cuda {
+
+/// Column-major: a product reads one block's scales for many tokens at once.
+inline Matrix take_token_scales(Arena& arena, int64_t rows, int64_t cols) {
+  return {arena.take(round_up(rows, 8) * cols * 4), DType::kFloat32, rows, cols, 1, round_up(rows, 8)};
+}
 
 size_t staging_bytes(const Product& product);
 

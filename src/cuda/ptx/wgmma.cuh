@@ -1,6 +1,6 @@
 // Warpgroup matrix products of 8-bit tiles in shared memory, and the register budget of a warpgroup. The type of
-// the sums says what the codes are: float for E4M3, int for int8. 16-bit products take their tall operand from
-// registers.
+// the sums says what the codes are: float for E4M3, int for int8. 16-bit products name their type, and may take their
+// tall operand from registers.
 //
 // A product is 64 rows by N columns. Warp w holds rows 16w to 16w + 15, as N / 8 quads of registers: in quad q,
 // lane l has columns 8q + 2(l mod 4) and the next, first of row l / 4 and then of row l / 4 + 8.
@@ -74,6 +74,22 @@ namespace octad::cuda::ptx {
       OCTAD_WGMMA_16_BIT(N, "bf16", a_numbers);                                                            \
     }                                                                                                      \
   }
+
+/// `d += a @ b.T` over 16 terms of two tiles.
+template <DType kType>
+__device__ __forceinline__ void wgmma(float (&d)[64], uint64_t a, uint64_t b) {
+  int accumulate = 1;
+#define OCTAD_WGMMA_OF_TILES(type)                                                                         \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"                                                   \
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                                \
+               " {" OCTAD_REGISTERS_128 "}, %0, %1, p, 1, 1, 0, 0; }"                                      \
+               : "+l"(a), "+l"(b), "+r"(accumulate), OCTAD_OPERANDS_128("+f"))
+  if constexpr (kType == DType::kFloat16) {
+    OCTAD_WGMMA_OF_TILES("f16");
+  } else {
+    OCTAD_WGMMA_OF_TILES("bf16");
+  }
+}
 // clang-format on
 
 OCTAD_DEFINE_WGMMA(8)
@@ -108,12 +124,18 @@ __device__ __forceinline__ uint64_t descriptor(uint32_t handle) {
 }
 
 /// Starts `d = a @ b.T`, or with `kAdds` `d += a @ b.T`, over `kTerms` of two tiles. A handle counts 16 terms.
-template <int kTerms = 128, bool kAdds = false, class Sum, int kRegisters>
+/// With a 16-bit `kType`, those are bytes.
+template <int kTerms = 128, bool kAdds = false, DType kType = DType::kE4M3, class Sum, int kRegisters>
 __device__ __forceinline__ void start_product(Sum (&d)[kRegisters], uint32_t a_handle, uint32_t b_handle) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (uint32_t step = 0; step < kTerms / 32; ++step) {
-    wgmma(d, descriptor(a_handle + 2 * step), descriptor(b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
+    if constexpr (kType == DType::kE4M3) {
+      wgmma(d, descriptor(a_handle + 2 * step), descriptor(b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
+    } else {
+      static_assert(kAdds);
+      wgmma<kType>(d, descriptor(a_handle + 2 * step), descriptor(b_handle + 2 * step));
+    }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

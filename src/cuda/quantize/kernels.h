@@ -14,7 +14,7 @@ struct Counters {
   int count = 0;
 };
 
-/// Lets the quantizer run under the products' division of L1 and shared memory, which an SM can change only when idle.
+/// Calls `prefer_shared_memory` for the kernels that run between products.
 void prepare_quantizer_for_products();
 
 /// `workspace` has `quantize_workspace_bytes`.

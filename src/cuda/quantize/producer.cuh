@@ -9,14 +9,16 @@
 namespace octad::cuda {
 
 /// Within a few units of float32's last place, and 0 where the result is below about 1e-36.
-__device__ __forceinline__ float silu(float value) {
+__device__ __forceinline__ float sigmoid(float value) {
   constexpr float kLog2E = 1.44269504f;
   float power = 0;
-  float sigmoid = 0;
+  float inverse = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-  return value * sigmoid;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
+  return inverse;
 }
+
+__device__ __forceinline__ float silu(float value) { return value * sigmoid(value); }
 
 template <DType kType, int kPieces>
 __device__ __forceinline__ void produce_silu_mul(Piece<kType> (&pieces)[kPieces], const Source& source,

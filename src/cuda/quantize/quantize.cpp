@@ -43,16 +43,12 @@ ScaleGrid copy_floors(const Quantization& q, void* target, const Queue& queue) {
 }  // namespace
 
 void prepare_quantizer_for_products() {
-  const auto prepare = [](const void* kernel) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-          "load the quantizer");
-  };
-  prepare(clearing_kernel());
+  prefer_shared_memory(clearing_kernel());
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
-    prepare(plain_kernel(dtype));
+    prefer_shared_memory(plain_kernel(dtype));
     for (const Producer producer : {Producer::kNone, Producer::kSiluMul, Producer::kRmsNorm}) {
       for (const QuantizeKernel kernel : {kAnySpans, kAlignedNorm, kUsual, kUsualNarrow}) {
-        prepare(reinterpret_cast<const void*>(spans_kernel(kernel, dtype, producer)));
+        prefer_shared_memory(reinterpret_cast<const void*>(spans_kernel(kernel, dtype, producer)));
       }
     }
   }

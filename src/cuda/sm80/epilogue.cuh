@@ -98,7 +98,9 @@ class Epilogue {
     const bool takes_vectors =
         out.dtype != DType::kFloat32 && has_aligned_rows(out, sizeof(Vector)) && col + G::kLaneRows <= out.cols;
     if (!takes_vectors) {
-      for_each_token(totals, [&](int token, const auto& outputs) { store_anywhere(out, token, col, outputs); });
+      // A call would take all of a bundle's parameters out of their registers, were it to see their address.
+      const std::conditional_t<G::kIsGrouped, const Matrix, const Matrix&> seen = out;
+      for_each_token(totals, [&](int token, const auto& outputs) { store_anywhere(seen, token, col, outputs); });
     } else if (out.dtype == DType::kFloat16) {
       for_each_token(totals,
                      [&](int token, const auto& outputs) { store_vectors<DType::kFloat16>(token, col, outputs); });

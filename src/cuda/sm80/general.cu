@@ -9,19 +9,23 @@
 #include "cuda/alignment.h"
 #include "cuda/piece.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/quantize/floats.cuh"
 #include "cuda/sm80/decoders.cuh"
 #include "cuda/sm80/general.h"
+#include "cuda/sm80/schedule.cuh"
 #include "cuda/sm80/unit_pieces.cuh"
 
 namespace octad::cuda::sm80 {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kTile = 32;
+constexpr int kTile = kGeneralTile;
 constexpr int kStretchTerms = 128;
 // Along either side of the tile a lane meets four rows, 8 apart.
 constexpr int kOctets = kTile / 8;
 constexpr int kTermsPerStep = 4 * kPieceElements;
+
+enum class Weights : uint8_t { kCodes, kUnits, kFloats };
 
 // Activations of type `kE4M3` stand for any codes.
 template <DType kType>
@@ -78,12 +82,30 @@ __device__ __forceinline__ void keep_run(Piece<kType>& piece, Run run, int64_t c
 template <class T>
 using TileSums = T[kOctets / 2][kOctets][4];
 
-// Adds what lies in the run of the 32 terms from `step` on, for the lane's first token and weight row and the others.
-template <DType kType, bool kHasUnits>
-__device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Task& task, int token, int row, Run run,
-                                              int64_t step) {
+// Uses up float32 tokens.
+template <DType kType>
+__device__ __forceinline__ void multiply_pieces(TileSums<float>& sums, Piece<kType> (&tokens)[kOctets],
+                                                const uint4 (&weights)[kOctets], DType codes) {
   constexpr bool kBFloat16 = kUsesBFloat16<kType>;
-  const Product& p = task.product;
+#pragma unroll
+  for (int part = 0; part < (kType == DType::kFloat32 ? 3 : 1); ++part) {
+#pragma unroll
+    for (int i = 0; i < kOctets / 2; ++i) {
+      const uint4 upper = take_operand(tokens[2 * i], codes);
+      const uint4 lower = take_operand(tokens[2 * i + 1], codes);
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) {
+        ptx::mma<kBFloat16>(sums[i][j], {upper.x, upper.y}, {lower.x, lower.y}, {weights[j].x, weights[j].y});
+        ptx::mma<kBFloat16>(sums[i][j], {upper.z, upper.w}, {lower.z, lower.w}, {weights[j].z, weights[j].w});
+      }
+    }
+  }
+}
+
+// Adds what lies in the run of the 32 terms from `step` on, for the lane's first token and weight row and the others.
+template <DType kType, Weights kWeights>
+__device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Product& p, const Units& units, int token,
+                                              int row, Run run, int64_t step) {
   const bool w_aligned = has_aligned_rows(p.w.values, CodePiece::kAlignmentBytes);
   const bool a_aligned = has_aligned_rows(p.a.values, Piece<kType>::kAlignmentBytes);
   const int64_t col = step + threadIdx.x % 4 * kPieceElements;
@@ -91,7 +113,7 @@ __device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Task&
   Piece<kType> tokens[kOctets];
 #pragma unroll
   for (int i = 0; i < kOctets; ++i) {
-    codes[i] = kHasUnits ? CodePiece{} : load_codes(p.w, row + 8 * i, col, w_aligned);
+    codes[i] = kWeights == Weights::kCodes ? load_codes(p.w, row + 8 * i, col, w_aligned) : CodePiece{};
     tokens[i] = Piece<kType>::load(p.a.values, token + 8 * i, col, a_aligned);
   }
   if (run.first > step || run.end < step + kTermsPerStep) {
@@ -104,23 +126,32 @@ __device__ __forceinline__ void multiply_step(TileSums<float>& sums, const Task&
   uint4 weights[kOctets];
 #pragma unroll
   for (int i = 0; i < kOctets; ++i) {
-    // Units always decode to finite values, so outside the run it is enough that the tokens are cleared.
-    weights[i] =
-        kHasUnits ? piece_in_units(task.units, row + 8 * i, col) : decode<kBFloat16>(codes[i], p.w.values.dtype);
-  }
-#pragma unroll
-  for (int part = 0; part < (kType == DType::kFloat32 ? 3 : 1); ++part) {
-#pragma unroll
-    for (int i = 0; i < kOctets / 2; ++i) {
-      const uint4 upper = take_operand(tokens[2 * i], p.w.values.dtype);
-      const uint4 lower = take_operand(tokens[2 * i + 1], p.w.values.dtype);
-#pragma unroll
-      for (int j = 0; j < kOctets; ++j) {
-        ptx::mma<kBFloat16>(sums[i][j], {upper.x, upper.y}, {lower.x, lower.y}, {weights[j].x, weights[j].y});
-        ptx::mma<kBFloat16>(sums[i][j], {upper.z, upper.w}, {lower.z, lower.w}, {weights[j].z, weights[j].w});
-      }
+    if constexpr (kWeights == Weights::kCodes) {
+      weights[i] = decode<kUsesBFloat16<kType>>(codes[i], p.w.values.dtype);
+    } else if constexpr (kWeights == Weights::kUnits) {
+      // Units always decode to finite values, so outside the run it is enough that the tokens are cleared.
+      weights[i] = piece_in_units(units, row + 8 * i, col);
+    } else {
+      weights[i] =
+          bit_cast<uint4>(Piece<DType::kFloat16>::load(p.w.values, row + 8 * i, col, has_aligned_rows(p.w.values, 16)));
     }
   }
+  if constexpr (kWeights == Weights::kFloats && kType == DType::kFloat32) {
+    // A float16 weight is the exact sum of two bfloat16.
+    if (p.w.values.dtype == DType::kFloat16) {
+      uint4 leading[kOctets];
+      Piece<kType> copies[kOctets];
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i) {
+        FloatPiece wide = widen(bit_cast<Piece<DType::kFloat16>>(weights[i]));
+        leading[i] = take_operand(wide, kType);
+        weights[i] = take_operand(wide, kType);
+        copies[i] = tokens[i];
+      }
+      multiply_pieces(sums, copies, leading, kType);
+    }
+  }
+  multiply_pieces(sums, tokens, weights, p.w.values.dtype);
 }
 
 // One side's column of scales at a term, and where it ends.
@@ -139,14 +170,12 @@ struct ScaleColumn {
   }
 };
 
-template <DType kType, class Total, bool kHasUnits = false>
-__global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_constant__ Task task) {
-  const Product& p = task.product;
+template <DType kType, class Total, Weights kWeights>
+__device__ __forceinline__ void compute_tile(const Product& p, const Units& units, int first_token, int first_row) {
+  constexpr bool kHasUnits = kWeights == Weights::kUnits;
   const int warp = static_cast<int>(threadIdx.x / 32);
   const int lane = static_cast<int>(threadIdx.x % 32);
-  const auto token_tiles = static_cast<uint32_t>(ceil_div(p.m(), kTile));
-  const int token = static_cast<int>(blockIdx.x % token_tiles) * kTile + lane / 4;
-  const int first_row = static_cast<int>(blockIdx.x / token_tiles) * kTile;
+  const int token = first_token + lane / 4;
   const int out_col = first_row + lane % 4 * 2;
 
   TileSums<Total> totals{};
@@ -159,7 +188,7 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
       TileSums<float> sums{};
 #pragma unroll 1
       for (int64_t step = run.first & -kTermsPerStep; step < run.end; step += kTermsPerStep) {
-        multiply_step<kType, kHasUnits>(sums, task, token, first_row + lane / 4, run, step);
+        multiply_step<kType, kWeights>(sums, p, units, token, first_row + lane / 4, run, step);
       }
       Total token_scales[kOctets];
 #pragma unroll
@@ -167,7 +196,7 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
 #pragma unroll
       for (int j = 0; j < kOctets * 2; ++j) {
         const int row = out_col + j / 2 * 8 + j % 2;
-        const Total weight_scale = kHasUnits ? scale_in_units(task.units, row, run.first) : w_scales[row];
+        const Total weight_scale = kHasUnits ? scale_in_units(units, row, run.first) : w_scales[row];
 #pragma unroll
         for (int i = 0; i < kOctets; ++i) {
           Total& total = totals[i / 2][j / 2][i % 2 * 2 + j % 2];
@@ -180,7 +209,7 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
   // Each warp finishes one of the tile's 8 quads, a token at a time.
   static_assert(kOctets / 2 * kOctets == kWarps);
   __shared__ Total warp_totals[kWarps][kWarps][2][32];
-  const float side_unit = kHasUnits ? 1.0f : unit_of<kUsesBFloat16<kType>>(p.w.values.dtype);
+  const float side_unit = kWeights != Weights::kCodes ? 1.0f : unit_of<kUsesBFloat16<kType>>(p.w.values.dtype);
   const Total unit = kType == DType::kE4M3 ? side_unit * side_unit : side_unit;
   const int col = out_col + warp % kOctets * 8;
 #pragma unroll
@@ -199,25 +228,56 @@ __global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_cons
   }
 }
 
-void launch_task(void (*kernel)(Task), const Task& task, const Queue& queue) {
+struct GeneralParams {
+  Task task;
+  /// Only for a grouped product.
+  Experts experts;
+};
+
+template <bool kIsGrouped, DType kType, class Total = float, Weights kWeights = Weights::kCodes>
+__global__ void __launch_bounds__(kWarps * 32) general_product(const __grid_constant__ GeneralParams p) {
+  if constexpr (kIsGrouped) {
+    for_each_tile(p.experts, p.task.units, [](const Product& product, const Units& units, int column) {
+      compute_tile<kType, Total, kWeights>(product, units, 0, column * kTile);
+    });
+  } else {
+    const auto token_tiles = static_cast<uint32_t>(ceil_div(p.task.product.m(), kTile));
+    compute_tile<kType, Total, kWeights>(p.task.product, p.task.units,
+                                         static_cast<int>(blockIdx.x % token_tiles) * kTile,
+                                         static_cast<int>(blockIdx.x / token_tiles) * kTile);
+  }
+}
+
+template <bool kIsGrouped>
+auto kernel_for(const Product& product) {
+  using enum DType;
+  const DType dtype = product.a.values.dtype;
+  if (product.w.values.dtype == kUInt8) return general_product<kIsGrouped, kFloat32, float, Weights::kUnits>;
+  if constexpr (kIsGrouped) {
+    if (!product.w.is_quantized()) {
+      return for_float_type(dtype,
+                            [](auto type) { return &general_product<true, type.value, float, Weights::kFloats>; });
+    }
+  }
+  if (product.a.is_quantized())
+    return dtype == kInt8 ? general_product<kIsGrouped, kE4M3, double> : general_product<kIsGrouped, kE4M3>;
+  return for_float_type(dtype, [](auto type) { return &general_product<kIsGrouped, type.value>; });
+}
+
+void launch_task(const Task& task, const Queue& queue) {
   const int64_t tiles = ceil_div(task.product.m(), kTile) * ceil_div(task.product.n(), kTile);
-  launch(kernel, {.blocks = tiles, .threads = kWarps * 32}, task, queue);
+  launch(kernel_for<false>(task.product), {.blocks = tiles, .threads = kWarps * 32}, GeneralParams{task, {}}, queue);
 }
 
 }  // namespace
 
-void launch_general(const Product& product, const Queue& queue) {
-  const DType dtype = product.a.values.dtype;
-  const auto kernel = dtype == DType::kFloat32    ? general_product<DType::kFloat32, float>
-                      : dtype == DType::kFloat16  ? general_product<DType::kFloat16, float>
-                      : dtype == DType::kBFloat16 ? general_product<DType::kBFloat16, float>
-                      : dtype == DType::kInt8     ? general_product<DType::kE4M3, double>
-                                                  : general_product<DType::kE4M3, float>;
-  launch_task(kernel, Task(product), queue);
-}
+void launch_general(const Product& product, const Queue& queue) { launch_task(Task(product), queue); }
 
-void launch_general(const WeightOnlyProduct& product, const Queue& queue) {
-  launch_task(general_product<DType::kFloat32, float, true>, Task(product), queue);
+void launch_general(const WeightOnlyProduct& product, const Queue& queue) { launch_task(Task(product), queue); }
+
+void launch_general(const Task& first, const Experts& experts, int64_t blocks, const Queue& queue) {
+  launch(kernel_for<true>(first.product), {.blocks = blocks, .threads = kWarps * 32}, GeneralParams{first, experts},
+         queue);
 }
 
 }  // namespace octad::cuda::sm80

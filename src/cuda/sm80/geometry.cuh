@@ -33,9 +33,10 @@ struct Panel {
   }
 };
 
-template <int kInstance, class OperandPair>
+template <int kInstance, class OperandPair, bool kGrouped = false>
 struct Geometry {
-  static constexpr Tile kTile = kTiles[kInstance];
+  static constexpr Tile kTile = kGrouped ? kGroupedTiles[kInstance] : kTiles[kInstance];
+  static constexpr bool kIsGrouped = kGrouped;
   using Pair = OperandPair;
 
   static constexpr int kTokens = kTile.block.tokens;

@@ -9,6 +9,7 @@
 
 #include "cuda/sm80/epilogue.cuh"
 #include "cuda/sm80/multiplier.cuh"
+#include "cuda/sm80/schedule.cuh"
 
 namespace octad::cuda::sm80 {
 
@@ -20,10 +21,9 @@ __device__ __forceinline__ Origin origin_of(const TileOrder& order) {
 }
 
 template <class G>
-__global__ void __launch_bounds__(G::kThreads, G::kBlocksPerSm) tiled_product(const __grid_constant__ KernelParams p) {
+__device__ __forceinline__ void compute_tile(const KernelParams& p, const Origin& origin) {
   using Total = std::conditional_t<G::kScalesLast, int, float>;
   extern __shared__ __align__(128) char shared[];
-  const Origin origin = origin_of<G>(p.order);
   Loader<G> loader(p, origin, static_cast<uint32_t>(__cvta_generic_to_shared(shared)));
   WeightReader<G> reader(p.units, origin.row);
   const Epilogue<G> epilogue(p.product, origin, shared);
@@ -43,6 +43,22 @@ __global__ void __launch_bounds__(G::kThreads, G::kBlocksPerSm) tiled_product(co
   if constexpr (G::kSplits > 1) add_splits<G, Total>(totals, shared);
   if constexpr (G::kHasUnits) reader.finish(totals, shared);
   epilogue.template store<Total>(totals);
+}
+
+template <class G>
+__global__ void __launch_bounds__(G::kThreads, G::kBlocksPerSm) tiled_product(const __grid_constant__ KernelParams p) {
+  compute_tile<G>(p, origin_of<G>(p.order));
+}
+
+template <class G>
+__global__ void __launch_bounds__(G::kThreads, G::kBlocksPerSm)
+    grouped_product(const __grid_constant__ GroupedParams p) {
+  for_each_tile(p.experts, p.dense.units, [&](const Product& product, const Units& units, int column) {
+    KernelParams own = p.dense;
+    own.product = product;
+    own.units = units;
+    compute_tile<G>(own, {0, column * G::kRows});
+  });
 }
 
 }  // namespace octad::cuda::sm80

@@ -9,9 +9,6 @@
 namespace octad::cuda::sm80 {
 namespace {
 
-// The tiles in flight then form a patch that is about square.
-constexpr int kBandTokens = 2048;
-
 Matrix padded(const Matrix& values, void* workspace) {
   const int64_t cols = round_up(values.cols, kChunkBytes);
   return {workspace, values.dtype, values.rows, cols, cols};
@@ -38,24 +35,15 @@ size_t padding_bytes(const AnyProduct& product) {
 void run_tiled(const Task& task, const Problem& problem, int instance, void* workspace, const Queue& queue) {
   const Product& product = task.product;
   const Tile& tile = kTiles.at(instance);
-  KernelParams params{.order = order_of(product, tile),
-                      .run_terms = Divisor(run_terms(problem, tile)),
-                      .token_block_cols = Divisor(product.a.block_cols),
-                      .weight_block_cols = Divisor(product.w.block_cols),
-                      .product = product,
-                      .units = task.units};
+  KernelParams params = params_of(task, run_terms(problem, tile));
+  params.order = order_of(product, tile);
   if (!has_whole_chunks(product.a.values)) {
     params.product.a.values = padded(product.a.values, workspace);
     launch_pad_rows(product.a.values, params.product.a.values, queue);
   }
   const Kernel kernel =
       tile.has_units() ? weight_only_kernel(instance, product.a.values.dtype) : tiled_kernel(instance);
-  check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             tile.shared_bytes()),
-        "load a kernel");
-  launch(kernel,
-         {.blocks = count_blocks(problem, tile), .threads = tile.threads(), .shared_bytes = tile.shared_bytes()},
-         params, queue);
+  launch_tile(kernel, tile, count_blocks(problem, tile), params, queue);
 }
 
 template <class AnyProduct>

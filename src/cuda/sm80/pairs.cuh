@@ -48,7 +48,8 @@ struct FloatPair {
   }
 };
 
-/// Weights that were decoded as they were read, by 16-bit tokens. A step has 16 terms, and a lane four of them.
+/// 16-bit weights, or ones that were decoded as they were read, by 16-bit tokens. A step has 16 terms, and a lane four
+/// of them.
 template <DType kTokenType>
 struct DecodedPair {
   using Sum = float;
@@ -70,7 +71,8 @@ struct DecodedPair {
 template <Operands kOperands>
 using PairOf = std::tuple_element_t<
     static_cast<size_t>(kOperands),
-    std::tuple<IntegerPair, IntegerPair, FloatPair<Float8Decoder<false>, true>, FloatPair<Float8Decoder<false>>,
-               FloatPair<Float8Decoder<true>>, FloatPair<Int8Decoder<false>>, FloatPair<Int8Decoder<true>>>>;
+    std::tuple<IntegerPair, IntegerPair, FloatPair<Float8Decoder<false>, true>, DecodedPair<DType::kFloat16>,
+               DecodedPair<DType::kBFloat16>, FloatPair<Float8Decoder<false>>, FloatPair<Float8Decoder<true>>,
+               FloatPair<Int8Decoder<false>>, FloatPair<Int8Decoder<true>>>>;
 
 }  // namespace octad::cuda::sm80

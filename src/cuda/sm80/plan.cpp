@@ -110,6 +110,13 @@ std::string_view obstacle(const WeightOnlyProduct& product) {
   return product.a.dtype == DType::kFloat32 ? "the activations are float32" : "";
 }
 
+std::string_view obstacle(const GroupedProduct& product) {
+  const ExpertWeights& w = product.w;
+  if (w.is_weight_only) return obstacle(weight_only_form(product));
+  if (const std::string_view reason = obstacle(dense_form(product)); !reason.empty()) return reason;
+  return w.experts == 1 || w.stride_bytes % kChunkBytes == 0 ? "" : "the experts do not start at multiples of 16 bytes";
+}
+
 Problem problem_of(const Product& product, bool batch_invariant) {
   return {.m = static_cast<int>(product.m()),
           .n = static_cast<int>(product.n()),
@@ -166,6 +173,22 @@ double estimate_us(const Problem& problem, const Tile& tile, const DevicePropert
 int choose_instance(const Problem& problem, const DeviceProperties& device) {
   return std::ranges::min(legal_instances(problem), {},
                           [&](int instance) { return estimate_us(problem, kTiles.at(instance), device); });
+}
+
+Operands operands_of(const GroupedProduct& product) {
+  if (product.w.is_weight_only) return operands_of(product.w.grouped);
+  if (!has_float_weights(product)) return operands_of(dense_form(product));
+  return product.a.values.dtype == DType::kFloat16 ? Operands::kFloat16 : Operands::kBFloat16;
+}
+
+// A small tile takes an expert's rows in several turns. That pays until the large one would be more than a third full.
+int choose_grouped_instance(Operands operands, const Spread& spread) {
+  int chosen = -1;
+  for (int instance = 0; instance < static_cast<int>(kGroupedTiles.size()); ++instance) {
+    const Tile& tile = kGroupedTiles.at(instance);
+    if (tile.operands == operands && (chosen < 0 || 3 * spread.usual_rows > tile.block.tokens)) chosen = instance;
+  }
+  return chosen;
 }
 
 std::string describe(const Tile& tile) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cuda/bundles.h"
 #include "cuda/device_properties.h"
 #include "cuda/sm80/tiles.h"
 #include "formats/operands.h"
@@ -16,6 +17,7 @@ namespace octad::cuda::sm80 {
 /// row takes the same path in every batch.
 std::string_view obstacle(const Product& product);
 std::string_view obstacle(const WeightOnlyProduct& product);
+std::string_view obstacle(const GroupedProduct& product);
 
 /// Whether the tiled kernel can copy the matrix where it lies, 16 bytes at a time.
 bool has_whole_chunks(const Matrix& matrix);
@@ -46,6 +48,12 @@ double estimate_us(const Problem& problem, const Tile& tile, const DevicePropert
 
 /// The legal instance with the least estimated time.
 int choose_instance(const Problem& problem, const DeviceProperties& device);
+
+/// For a product without an obstacle.
+Operands operands_of(const GroupedProduct& product);
+
+/// An index into `kGroupedTiles`.
+int choose_grouped_instance(Operands operands, const Spread& spread);
 
 std::string describe(const Tile& tile);
 

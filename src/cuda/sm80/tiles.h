@@ -16,6 +16,9 @@ enum class Operands : uint8_t {
   kInt8Rows,
   kInt8Blocks,
   kFloat8,
+  /// 16-bit floats on both sides, without scales. Each counts as two terms, and is loaded as two codes.
+  kFloat16,
+  kBFloat16,
   kFloat16ByFloat8,
   kBFloat16ByFloat8,
   kFloat16ByInt8,
@@ -60,14 +63,19 @@ struct Tile {
   }
   [[nodiscard]] OCTAD_INLINE constexpr bool splits_k() const { return warps.terms > 1; }
   [[nodiscard]] OCTAD_INLINE constexpr bool has_integer_sums() const { return operands < Operands::kFloat8; }
-  [[nodiscard]] OCTAD_INLINE constexpr bool has_float_tokens() const { return operands > Operands::kFloat8; }
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_float_tokens() const { return operands > Operands::kBFloat16; }
+  [[nodiscard]] OCTAD_INLINE constexpr bool is_unscaled() const {
+    return operands == Operands::kFloat16 || operands == Operands::kBFloat16;
+  }
 
   // Scales are applied in one of three places: to weights as their units are decoded, to the finished sums, or as sums
   // move to float32 totals, run by run.
 
   [[nodiscard]] OCTAD_INLINE constexpr bool has_units() const { return operands >= Operands::kByUInt4; }
   [[nodiscard]] OCTAD_INLINE constexpr bool scales_last() const { return operands == Operands::kInt8Rows; }
-  [[nodiscard]] OCTAD_INLINE constexpr bool has_runs() const { return !has_units() && !scales_last(); }
+  [[nodiscard]] OCTAD_INLINE constexpr bool has_runs() const {
+    return !has_units() && !scales_last() && !is_unscaled();
+  }
 
   [[nodiscard]] OCTAD_INLINE constexpr Coding coding() const {
     return operands == Operands::kByE2M1    ? Coding::kE2M1
@@ -168,8 +176,42 @@ constexpr std::array kTiles = std::to_array<Tile>({
     {Operands::kByE2M1, {16, 32, 512}, {1, 2, 4}, 3, 2},
     {Operands::kByE2M1, {64, 64, 128}, {1, 4, 1}, 3, 3},
 });
+
+/// Those of grouped products, each pair's by rising tokens. Many experts fill the GPU, so no tile splits K, and all of a
+/// pair give the same bits.
+constexpr std::array kGroupedTiles = std::to_array<Tile>({
+    {Operands::kInt8Rows, {16, 64, 128}, {1, 4, 1}, 4, 4},
+    {Operands::kInt8Rows, {128, 128, 64}, {2, 2, 1}, 5, 2},
+    {Operands::kInt8Blocks, {16, 64, 128}, {1, 4, 1}, 4, 4},
+    {Operands::kInt8Blocks, {64, 64, 128}, {2, 2, 1}, 4, 2},
+    {Operands::kFloat8, {32, 64, 128}, {1, 4, 1}, 4, 3},
+    {Operands::kFloat16, {16, 64, 128}, {1, 4, 1}, 4, 4},
+    {Operands::kFloat16, {128, 128, 64}, {2, 2, 1}, 5, 2},
+    {Operands::kBFloat16, {16, 64, 128}, {1, 4, 1}, 4, 4},
+    {Operands::kBFloat16, {128, 128, 64}, {2, 2, 1}, 5, 2},
+    {Operands::kFloat16ByFloat8, {16, 64, 128}, {1, 4, 1}, 4, 4},
+    {Operands::kFloat16ByFloat8, {64, 64, 128}, {1, 4, 1}, 3, 2},
+    {Operands::kBFloat16ByFloat8, {16, 64, 128}, {1, 4, 1}, 4, 4},
+    {Operands::kBFloat16ByFloat8, {64, 64, 128}, {1, 4, 1}, 3, 2},
+    {Operands::kFloat16ByInt8, {32, 64, 128}, {1, 4, 1}, 4, 3},
+    {Operands::kBFloat16ByInt8, {32, 64, 128}, {1, 4, 1}, 4, 3},
+
+    {Operands::kByUInt4, {16, 64, 128}, {1, 4, 1}, 4, 5},
+    {Operands::kByUInt4, {64, 128, 128}, {1, 4, 1}, 3, 3},
+    {Operands::kByUInt4Finely, {16, 64, 128}, {1, 4, 1}, 4, 5},
+    {Operands::kByUInt4Finely, {64, 64, 128}, {1, 4, 1}, 3, 3},
+    {Operands::kByUInt8, {32, 64, 128}, {1, 4, 1}, 3, 4},
+    {Operands::kByE4M3, {32, 64, 128}, {1, 4, 1}, 3, 4},
+    {Operands::kByE2M1, {16, 64, 128}, {1, 4, 1}, 4, 5},
+    {Operands::kByE2M1, {64, 64, 128}, {1, 4, 1}, 3, 3},
+});
 // clang-format on
 
-constexpr int kFirstWithUnits = static_cast<int>(std::ranges::find_if(kTiles, &Tile::has_units) - kTiles.begin());
+template <class Tiles>
+constexpr int first_with_units(const Tiles& tiles) {
+  return static_cast<int>(std::ranges::find_if(tiles, &Tile::has_units) - tiles.begin());
+}
+
+constexpr int kFirstWithUnits = first_with_units(kTiles);
 
 }  // namespace octad::cuda::sm80

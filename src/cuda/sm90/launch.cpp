@@ -5,6 +5,7 @@
 
 #include "cuda/alignment.h"
 #include "cuda/device.h"
+#include "cuda/experts/kernels.h"
 #include "cuda/quantize/kernels.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/matmul.h"
@@ -24,6 +25,28 @@ Kernel kernel_of(int instance, Summing summing, DType activations) {
     case Summing::kInt8: return tiled_kernel<Summing::kInt8>(instance);
     case Summing::kE4M3Finely: return tiled_kernel<Summing::kE4M3Finely>(instance);
     default: return tiled_kernel<Summing::kInt8Finely>(instance);
+  }
+}
+
+Kernel grouped_kernel_of(int instance, Summing summing, DType activations) {
+  if (!is_decoding(summing)) return grouped_tiled_kernel(instance, summing);
+  return activations == DType::kFloat16 ? weight_only_kernel<DType::kFloat16, true>(instance, summing)
+                                        : weight_only_kernel<DType::kBFloat16, true>(instance, summing);
+}
+
+template <class Tiles, class KernelOf>
+void load_all(const Tiles& tiles, const KernelOf& kernel_of_tile, int shared_bytes) {
+  for (int instance = 0; instance < static_cast<int>(tiles.size()); ++instance) {
+    const Tile& tile = tiles.at(instance);
+    for (int index = 0; index <= static_cast<int>(std::max(tile.last_summing, Summing::kBFloat16)); ++index) {
+      const auto summing = static_cast<Summing>(index);
+      if (!tile.has(summing)) continue;
+      for (const DType activations : {DType::kE4M3, DType::kFloat16, DType::kBFloat16}) {
+        check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel_of_tile(instance, summing, activations)),
+                                   cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+              "load the Hopper kernels");
+      }
+    }
   }
 }
 
@@ -50,17 +73,10 @@ Bands bands_of(const Matrix& out, int unit_tokens, int unit_rows, int band_token
 
 void load_kernels(DeviceProperties& device) {
   const int most_shared_bytes = device.shared_bytes_per_sm - kReservedSharedBytesPerBlock;
-  for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {
-    for (int index = 0; index <= static_cast<int>(kTiles.at(instance).last_summing); ++index) {
-      const auto summing = static_cast<Summing>(index);
-      if (!kTiles.at(instance).has(summing)) continue;
-      for (const DType activations : {DType::kE4M3, DType::kFloat16, DType::kBFloat16}) {
-        check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel_of(instance, summing, activations)),
-                                   cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
-              "load the Hopper kernels");
-      }
-    }
-  }
+  load_all(kTiles, kernel_of, most_shared_bytes);
+  load_all(kGroupedTiles, grouped_kernel_of, most_shared_bytes);
+  prepare_sorting_for_products();
+  prepare_rows_for_products();
   prepare_quantizer_for_products();
   device.resident_clusters[1] = device.sm_count;
   for (int size = 2; size <= kMaxClusterBlocks; ++size) {
@@ -119,13 +135,20 @@ KernelParams common_params(const Plan& plan, int64_t k, const Matrix& bias, cons
   return params;
 }
 
+CUtensorMap output_map_of(const Matrix& out, const Plan& plan) {
+  if (plan.tile().family == Family::kWeightOnly) return make_tensor_map(out, plan.tile().tokens, kStripRows);
+  const TiledLayout layout{plan.tile().tokens, plan.rows};
+  return make_tensor_map(out, layout.strips_per_group() * kStripRows, layout.box_cols());
+}
+
 void launch_plan(const Plan& plan, DType activations, const KernelParams& params, void* stream) {
   const LaunchShape shape{.blocks = plan.blocks,
                           .threads = plan.threads(),
                           .shared_bytes = plan.shared_bytes(),
                           .cluster_blocks = plan.cluster_blocks(),
                           .starts_early = true};
-  launch(kernel_of(plan.instance, plan.summing, activations), shape, params, {stream, true});
+  launch((plan.is_grouped ? grouped_kernel_of : kernel_of)(plan.instance, plan.summing, activations), shape, params,
+         {stream, true});
 }
 
 }  // namespace octad::cuda::sm90

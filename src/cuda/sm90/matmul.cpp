@@ -12,9 +12,6 @@
 namespace octad::cuda::sm90 {
 namespace {
 
-// The kernels step from one row of scales to the next by a 32-bit count of bytes.
-bool has_near_scales(const ScaledMatrix& q) { return q.scales.row_stride < int64_t{1} << 30; }
-
 // An operand's blocks, as they meet the stages of 128 terms.
 struct Blocks {
   int rows;
@@ -83,37 +80,6 @@ bool has_scale_runs(const ScaledMatrix& a, bool is_staged) {
          (is_staged || scales.rows % 4 == 0);
 }
 
-KernelParams params_of(const Product& product, const Rolling& rolling, const Plan& plan) {
-  const int tokens = plan.tile().tokens;
-  const int token_parts = plan.sharing == Sharing::kTokens ? 2 : 1;
-  const int weight_parts = plan.sharing == Sharing::kWeights ? 2 : 1;
-  const Blocks a = token_blocks(product);
-  const Blocks w = weight_blocks(product);
-  const bool is_packed = product.w.packing == Packing::kGpuTiles;
-  KernelParams params = common_params(plan, product.k(), product.bias, product.out);
-  params.stages_in_flight = std::min(DecodeLayout::stages_in_flight(plan.rows), plan.stages);
-  params.has_scale_runs = has_scale_runs(product.a, plan.stages_input);
-  params.has_loop_scales = !a.is_final || !w.is_final;
-  params.has_final_scales = plan.has_final_scales;
-  params.runs = static_cast<uint8_t>(kBlockSize / std::min(a.run_terms(), w.run_terms()));
-  params.packed_weights = is_packed ? static_cast<const uint8_t*>(product.w.values.data) : nullptr;
-  params.padded_rows = static_cast<int>(round_up(product.n(), gpu_tiles::kRowMultiple));
-  params.token_scales = source_of(product.a, !a.is_final);
-  params.weight_scales = source_of(product.w, !w.is_final);
-  params.final_token_scales = source_of(product.a, a.is_final);
-  params.final_weight_scales = source_of(product.w, w.is_final);
-  params.a = product.a;
-  params.rolling = rolling;
-  if (!is_packed) make_code_maps(params.weight_maps, product.w.values, plan.rows / weight_parts);
-  if (plan.tile().family == Family::kDecode) return params;
-  make_code_maps(params.token_maps, product.a.values, tokens / token_parts);
-  if (plan.stores_by_tma) {
-    const TiledLayout layout{tokens, plan.rows};
-    params.output_map = make_tensor_map(product.out, layout.strips_per_group() * kStripRows, layout.box_cols());
-  }
-  return params;
-}
-
 }  // namespace
 
 std::string_view obstacle(const Product& product) {
@@ -142,6 +108,26 @@ Problem problem_of(const Product& product, bool batch_invariant) {
           .has_final_scales = token_blocks(product).is_final || weight_blocks(product).is_final};
 }
 
+KernelParams operand_params(const Product& product, const Plan& plan) {
+  const Blocks a = token_blocks(product);
+  const Blocks w = weight_blocks(product);
+  const bool is_packed = product.w.packing == Packing::kGpuTiles;
+  KernelParams params = common_params(plan, product.k(), product.bias, product.out);
+  params.stages_in_flight = std::min(DecodeLayout::stages_in_flight(plan.rows), plan.stages);
+  params.has_scale_runs = has_scale_runs(product.a, plan.stages_input);
+  params.has_loop_scales = !a.is_final || !w.is_final;
+  params.has_final_scales = plan.has_final_scales;
+  params.runs = static_cast<uint8_t>(kBlockSize / std::min(a.run_terms(), w.run_terms()));
+  params.packed_weights = is_packed ? static_cast<const uint8_t*>(product.w.values.data) : nullptr;
+  params.padded_rows = static_cast<int>(round_up(product.n(), gpu_tiles::kRowMultiple));
+  params.token_scales = source_of(product.a, !a.is_final);
+  params.weight_scales = source_of(product.w, !w.is_final);
+  params.final_token_scales = source_of(product.a, a.is_final);
+  params.final_weight_scales = source_of(product.w, w.is_final);
+  params.a = product.a;
+  return params;
+}
+
 void run(const Product& product, const Plan& plan, const Context& context) {
   const Queue queue{context.stream, true};
   Product ready = product;
@@ -152,7 +138,16 @@ void run(const Product& product, const Plan& plan, const Context& context) {
     ready.a = staged.a;
     rolling = {product.a.values, plan.head_tokens, plan.head_blocks, staged.counters};
   }
-  launch_plan(plan, ready.a.values.dtype, params_of(ready, rolling, plan), context.stream);
+  KernelParams params = operand_params(ready, plan);
+  params.rolling = rolling;
+  if (params.packed_weights == nullptr) {
+    make_code_maps(params.weight_maps, ready.w.values, plan.rows / (plan.sharing == Sharing::kWeights ? 2 : 1));
+  }
+  if (plan.tile().family != Family::kDecode) {
+    make_code_maps(params.token_maps, ready.a.values, plan.tile().tokens / (plan.sharing == Sharing::kTokens ? 2 : 1));
+  }
+  if (plan.stores_by_tma) params.output_map = output_map_of(ready.out, plan);
+  launch_plan(plan, ready.a.values.dtype, params, context.stream);
 }
 
 }  // namespace octad::cuda::sm90

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "cuda/bundles.h"
 #include "cuda/sm90/plan.h"
 #include "formats/operands.h"
 #include "formats/weight_only.h"
@@ -32,5 +33,11 @@ void run(const Product& product, const Plan& plan, const Context& context);
 /// These take 16-bit activations that TMA can address, in the order of the packed columns.
 Problem problem_of(const WeightOnlyProduct& product, bool batch_invariant);
 void run(const WeightOnlyProduct& product, const Plan& plan, const Context& context);
+
+/// These take activations that TMA can address, in the order of any packed columns.
+std::string_view obstacle(const GroupedProduct& product);
+Problem problem_of(const GroupedProduct& product);
+/// The bundles are as high as the plan's tile. `are_listed_early` is as in `Experts` (params.h).
+void run(const GroupedProduct& product, const Plan& plan, const Bundles& bundles, bool are_listed_early, void* stream);
 
 }  // namespace octad::cuda::sm90

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "cuda/bundles.h"
 #include "cuda/divisor.h"
 #include "cuda/sm90/plan.h"
 #include "cuda/tensor_map.h"
@@ -52,6 +53,20 @@ struct ScaleSource {
   }
 };
 
+/// What a grouped product has beyond the parameters of its first expert.
+struct Experts {
+  BundleOrder order;
+  /// The bundles were listed before the kernel ahead could start, so they may be read while it runs.
+  bool are_listed_early;
+  int lookahead;
+  /// From one expert to the next: in rows of `weight_maps`, in packed weights, and in the other operands.
+  int weight_rows;
+  int64_t weight_bytes;
+  int64_t weight_scale_bytes;
+  int64_t token_scale_bytes;
+  int64_t bias_bytes;
+};
+
 /// A kernel's start is spent on misses in the cache of its parameters, so those it needs first lie together.
 struct KernelParams {
   int k_blocks;
@@ -95,6 +110,7 @@ struct KernelParams {
   Rolling rolling;
   ScaleSource final_token_scales;
   ScaleSource final_weight_scales;
+  Experts experts;
 
   /// Unless the weights are packed.
   CodeMaps weight_maps{};
@@ -109,13 +125,14 @@ using Kernel = void (*)(KernelParams);
 Kernel decode_kernel(int instance, Summing summing, DType activations);
 template <Summing kSumming>
 Kernel tiled_kernel(int instance);
-template <DType kType>
+template <DType kType, bool kIsGrouped = false>
 Kernel weight_only_kernel(int instance, Summing summing);
+Kernel grouped_tiled_kernel(int instance, Summing summing);
 
 /// `Instances::get<instance>()`, for an instance that is known only at run time.
 template <class Instances, size_t kInstance = 0>
 Kernel look_up(int instance) {
-  if constexpr (kInstance == kTiles.size()) {
+  if constexpr (kInstance == Instances::kCount) {
     return nullptr;
   } else {
     return instance == kInstance ? Instances::template get<kInstance>() : look_up<Instances, kInstance + 1>(instance);

@@ -47,34 +47,6 @@ Resources resources_of(const Plan& plan) {
   return {WeightOnlyLayout::kThreads, layout.launch_registers(), layout.bytes(), layout.stage_bytes()};
 }
 
-int blocks_by_registers(const Plan& plan) {
-  const Resources resources = resources_of(plan);
-  return kRegistersPerSm / resources.threads / resources.registers;
-}
-
-Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem) {
-  // A band's activations must stay in L2 beside the weights that pass through.
-  const int64_t token_bytes = int64_t{problem.k} * (is_decoding(problem.summing) ? 2 : 1);
-  return {.instance = instance,
-          .rows = rows,
-          .stages_input = stages_input,
-          .summing = problem.summing,
-          .has_final_scales = problem.has_final_scales,
-          .row_bytes = problem.row_bytes,
-          .band_tokens = token_bytes > 8192 ? 1024 : 2048};
-}
-
-// Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
-bool fit_stages(Plan& plan, int useful, int blocks_per_sm, const DeviceProperties& device) {
-  plan.stages = 1;
-  const int with_one = plan.shared_bytes();
-  plan.stages = 2;
-  const int per_stage = plan.shared_bytes() - with_one;
-  const int budget = device.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytesPerBlock;
-  plan.stages = std::min({1 + (budget - with_one) / per_stage, std::max(useful, kMinStages), kMaxStages});
-  return plan.stages >= kMinStages;
-}
-
 // Adds the plan with a ring that leaves room for a second block on the SM, and with the deepest ring if that differs.
 void add_ring_depths(std::vector<Plan>& plans, Plan plan, int useful, int least, const DeviceProperties& device) {
   int previous_stages = 0;
@@ -205,6 +177,33 @@ void add_weight_only_plans(std::vector<Plan>& plans, int instance, const Problem
 }
 
 }  // namespace
+
+int blocks_by_registers(const Plan& plan) {
+  const Resources resources = resources_of(plan);
+  return kRegistersPerSm / resources.threads / resources.registers;
+}
+
+Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem) {
+  // A band's activations must stay in L2 beside the weights that pass through.
+  const int64_t token_bytes = int64_t{problem.k} * (is_decoding(problem.summing) ? 2 : 1);
+  return {.instance = instance,
+          .rows = rows,
+          .stages_input = stages_input,
+          .summing = problem.summing,
+          .has_final_scales = problem.has_final_scales,
+          .row_bytes = problem.row_bytes,
+          .band_tokens = token_bytes > 8192 ? 1024 : 2048};
+}
+
+bool fit_stages(Plan& plan, int useful, int blocks_per_sm, const DeviceProperties& device) {
+  plan.stages = 1;
+  const int with_one = plan.shared_bytes();
+  plan.stages = 2;
+  const int per_stage = plan.shared_bytes() - with_one;
+  const int budget = device.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytesPerBlock;
+  plan.stages = std::min({1 + (budget - with_one) / per_stage, std::max(useful, kMinStages), kMaxStages});
+  return plan.stages >= kMinStages;
+}
 
 int Plan::threads() const { return resources_of(*this).threads; }
 

@@ -45,7 +45,7 @@ struct Problem {
 enum class Sharing : uint8_t { kNone, kTokens, kWeights };
 
 struct Plan {
-  /// An index into `kTiles`.
+  /// An index into `kTiles`, or `kGroupedTiles`.
   int instance = 0;
   /// Weight rows per block.
   int rows = 0;
@@ -73,12 +73,22 @@ struct Plan {
   int head_tokens = 0;
   int head_blocks = 0;
 
-  [[nodiscard]] const Tile& tile() const { return kTiles.at(instance); }
+  bool is_grouped = false;
+  /// In a grouped product, weights are brought into L2 this many stages before the ring has room for them.
+  int lookahead = 0;
+
+  [[nodiscard]] const Tile& tile() const { return tile_of(instance, is_grouped); }
   [[nodiscard]] int cluster_blocks() const { return sharing == Sharing::kNone ? splits : 2; }
   [[nodiscard]] int threads() const;
   [[nodiscard]] int shared_bytes() const;
   [[nodiscard]] int blocks_per_sm(const DeviceProperties& device) const;
 };
+
+/// A plan for the problem, with the choices about blocks and stages still to be made.
+Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem);
+int blocks_by_registers(const Plan& plan);
+/// Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
+bool fit_stages(Plan& plan, int useful, int blocks_per_sm, const DeviceProperties& device);
 
 /// The tiles that the plan computes: each part of K counts, and so does a pair's tile beyond the matrix.
 int64_t count_tiles(const Problem& problem, const Plan& plan);

@@ -54,8 +54,8 @@ __device__ __forceinline__ void fill_stages(const KernelParams& p, const Slab& s
 
 /// Packed rows are contiguous within each of the `kPanels` that they may touch.
 template <int kPanels, bool kToPair, bool kIsPaced>
-__device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab& whole, const KRange& range,
-                                              Ring& ring) {
+__device__ __forceinline__ void stream_packed(const KernelParams& p, const uint8_t* packed, const Slab& whole,
+                                              const KRange& range, Ring& ring) {
   const Slab slab = kToPair ? whole.own_half() : whole;
   const int end_row = slab.first_row + slab.rows_within(p.padded_rows);
   const uint8_t* sources[kPanels];
@@ -64,8 +64,7 @@ __device__ __forceinline__ void stream_packed(const KernelParams& p, const Slab&
 #pragma unroll
   for (int panel = 0, row = slab.first_row; panel < kPanels; ++panel) {
     const int next = (row | (gpu_tiles::kPanelRows - 1)) + 1;
-    sources[panel] =
-        p.packed_weights + gpu_tiles::rows_before(p.padded_rows, p.k_blocks, row, range.first) * slab.row_bytes;
+    sources[panel] = packed + gpu_tiles::rows_before(p.padded_rows, p.k_blocks, row, range.first) * slab.row_bytes;
     steps[panel] = gpu_tiles::panel_rows(p.padded_rows, row) * slab.row_bytes;
     bytes[panel] = (min(next, end_row) - row) * slab.row_bytes;
     row = next;
@@ -112,7 +111,8 @@ __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMa
 template <int kPanels, bool kToPair, bool kIsPaced>
 __device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab& slab, const KRange& range,
                                                Ring& ring) {
-  if (p.packed_weights != nullptr) return stream_packed<kPanels, kToPair, kIsPaced>(p, slab, range, ring);
+  if (p.packed_weights != nullptr)
+    return stream_packed<kPanels, kToPair, kIsPaced>(p, p.packed_weights, slab, range, ring);
   stream_boxes<kToPair, kIsPaced>(p, p.weight_maps, p.weight_scales.last_row + 1, p.reads_weights_once, slab, range,
                                   ring, [](int /*col*/) {});
 }

@@ -33,6 +33,9 @@ enum class Summing : uint8_t {
   /// Every 32, 64 or 128 terms, under a scale for each token and each weight row.
   kE4M3Finely,
   kInt8Finely,
+  /// Only at the end. Both operands are 16-bit floats without scales, so a stage has 64 terms.
+  kFloat16,
+  kBFloat16,
   /// 16-bit floats, whose sums are float32 throughout. The first has at most one group of weights in 128 terms.
   kDecodingUInt4,
   kDecodingUInt4Finely,
@@ -43,6 +46,12 @@ enum class Summing : uint8_t {
 
 OCTAD_INLINE constexpr bool is_fine(Summing summing) {
   return summing == Summing::kE4M3Finely || summing == Summing::kInt8Finely;
+}
+OCTAD_INLINE constexpr bool is_unscaled(Summing summing) {
+  return summing == Summing::kFloat16 || summing == Summing::kBFloat16;
+}
+OCTAD_INLINE constexpr bool sums_throughout(Summing summing) {
+  return summing == Summing::kInt8Throughout || is_unscaled(summing);
 }
 OCTAD_INLINE constexpr bool is_decoding(Summing summing) { return summing >= Summing::kDecodingUInt4; }
 
@@ -60,7 +69,9 @@ OCTAD_INLINE constexpr int groups_per_stage(Summing decoding) {
 
 /// What the tensor cores add up in, and what the main loop does.
 template <Summing kSumming>
-using PartialSum = std::conditional_t<kSumming == Summing::kE4M3 || kSumming == Summing::kE4M3Finely, float, int>;
+using PartialSum =
+    std::conditional_t<kSumming == Summing::kE4M3 || kSumming == Summing::kE4M3Finely || is_unscaled(kSumming), float,
+                       int>;
 template <Summing kSumming>
 using TotalSum = std::conditional_t<kSumming == Summing::kInt8Throughout, int, float>;
 
@@ -73,8 +84,11 @@ struct Tile {
   Summing last_summing;
   /// Has a warpgroup that quantizes later activations while the others multiply earlier ones.
   bool rolls = false;
+  /// Is also compiled for operands that are both 16-bit floats.
+  bool takes_floats = false;
 
   [[nodiscard]] constexpr bool has(Summing summing) const {
+    if (is_unscaled(summing)) return takes_floats;
     return is_decoding(summing) == (family == Family::kWeightOnly) && summing <= last_summing;
   }
 };
@@ -102,7 +116,28 @@ constexpr std::array kTiles = [] {
       {kWeightOnly, 64, 256, kDecodingUInt4}, {kWeightOnly, 128, 256, kDecodingE2M1},
   });
 }();
+
+/// Those of grouped products, each family's by rising tokens. Their blocks take all of `rows`.
+constexpr std::array kGroupedTiles = [] {
+  using enum Family;
+  using enum Summing;
+  return std::to_array<Tile>({
+      {kTiled, 64, 128, kInt8, false, true},
+      {kTiled, 128, 128, kInt8Finely, false, true},
+      {kTiled, 256, 128, kInt8Throughout, false, true},
+
+      {kWeightOnly, 16, 128, kDecodingE2M1}, {kWeightOnly, 64, 128, kDecodingE2M1},
+      {kWeightOnly, 128, 256, kDecodingE2M1},
+  });
+}();
 // clang-format on
+
+constexpr const Tile& tile_of(size_t instance, bool is_grouped) {
+  return is_grouped ? kGroupedTiles.at(instance) : kTiles.at(instance);
+}
+
+/// A tiled kernel loads a bundle's tokens in up to this many boxes, and leaves out those that it does not reach.
+constexpr int kBoxesPerBundle = 4;
 
 constexpr int kWarpgroupThreads = 128;
 /// wgmma's tall operand is a strip of 64 rows, of which each warp holds a fragment of 16.

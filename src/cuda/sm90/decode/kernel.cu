@@ -95,7 +95,8 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
   ptx::allow_next_kernel();
   const uint32_t area = work.shared + work.layout.final_scales_offset();
   const FinalScales final_scales(area, 0, area + 4 * DecodeLayout::kMostTokens, work.first_row);
-  if (p.has_final_scales) final_scales.fetch<DecodeLayout::kConsumerThreads>(p, 0, kTokens, work.first_row, p.rows);
+  if (p.has_final_scales)
+    final_scales.fetch<DecodeLayout::kConsumerThreads>(p, {0, work.first_row}, 0, kTokens, p.rows);
 
   TotalSum<kSumming> sums[kTokens / 2] = {};
   for (int done = 0; done < work.range.count; done += Activations::kBlocks) {
@@ -145,6 +146,8 @@ __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __gri
 
 template <Summing kSumming, DType kInput = DType::kE4M3>
 struct Instances {
+  static constexpr size_t kCount = kTiles.size();
+
   template <size_t kInstance>
   static Kernel get() {
     constexpr Tile kTile = kTiles[kInstance];

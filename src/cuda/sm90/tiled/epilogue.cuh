@@ -71,13 +71,29 @@ __device__ __forceinline__ void stage_fragments(uint32_t first_fragment, const f
 /// The thread that issues a warpgroup's stores. It must wait for their reads before the block ends.
 __device__ __forceinline__ bool issues_stores() { return warp_index() % 4 == 0 && ptx::elect_one(); }
 
-/// Stores a warpgroup's strips, the first at `token`.
+/// A warpgroup stores the first rows of a box of 64 columns. TMA would write all of them, over another expert's.
+__device__ __forceinline__ void store_part_of_box(const Matrix& out, int token, int tokens, int first_col,
+                                                  uint32_t box) {
+  constexpr int kPieces = kBlockSize / 16;
+  const int piece = static_cast<int>(threadIdx.x % kPieces);
+  if (first_col + 8 * piece >= out.cols) return;
+  auto* corner = static_cast<uint16_t*>(out.data) + token * out.row_stride + first_col + 8 * piece;
+#pragma unroll 2
+  for (int row = static_cast<int>(threadIdx.x % kWarpgroupThreads / kPieces); row < tokens;
+       row += kWarpgroupThreads / kPieces) {
+    *reinterpret_cast<float4*>(corner + row * out.row_stride) =
+        ptx::load_float4(box + gpu_tiles::swizzled_offset(row, 16 * piece));
+  }
+}
+
+/// Stores a warpgroup's strips of a tile, the first at `token`.
 template <int kBoxCols, int kStrips, int kRegisters>
-__device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t staging, int token, int first_col,
-                                             float (&sums)[kStrips][kRegisters]) {
+__device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t staging, const TileOrigin& origin,
+                                             int token, float (&sums)[kStrips][kRegisters]) {
+  const int first_col = origin.row;
   constexpr int kBoxRows = kStrips * kStripRows;
   const int warp = warp_index();
-  if (__builtin_expect(p.bias.rows != 0, false)) add_bias(sums, p.bias, first_col);
+  if (__builtin_expect(p.bias.rows != 0, false)) add_bias(sums, origin.bias(p), first_col);
   if (p.is_persistent) {
     if (issues_stores()) ptx::wait_for_store_reads();
     __syncwarp();
@@ -91,7 +107,12 @@ __device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t sta
   }
   ptx::fence_for_async_readers();
   ptx::sync_warpgroup(warp / 4);
-  if (issues_stores()) {
+  if (const int tokens = origin.token + origin.tokens - token; origin.is_grouped && tokens < kBoxRows) {
+#pragma unroll
+    for (int col = 0; col < 2 * kRegisters; col += kBoxCols) {
+      store_part_of_box(p.out, token, tokens, first_col + col, staging + col * kBoxRows * 2);
+    }
+  } else if (issues_stores()) {
 #pragma unroll
     for (int col = 0; col < 2 * kRegisters; col += kBoxCols) {
       ptx::store_box(p.output_map, token, first_col + col, staging + col * kBoxRows * 2);

@@ -8,6 +8,7 @@
 //                    float32 under their scales. While one does that, the tensor cores work for the other.
 //
 // The blocks of a cluster either split K for one tile, or take neighbouring tiles and multicast what they share.
+// A grouped product differs in its schedule, and leaves out the strips that a bundle does not reach.
 #pragma once
 
 #include "cuda/sm90/split_sum.cuh"
@@ -37,26 +38,34 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
   const int warp = warp_index();
   const int first_fragment = warp / 4 * S::kStrips * 4 + warp % 4;
   const int group_token = warp / 4 * S::kStrips * kStripRows;
-  const bool has_final_scales = !S::kRolls && p.has_final_scales;
+  const bool has_final_scales = !S::kRolls && !is_unscaled(S::kSumming) && p.has_final_scales;
   const auto final_scales = [&](const TileOrigin& origin) {
     const uint32_t area = shared + layout.final_scales_offset();
     return FinalScales(area, origin.token, area + 4 * (kTokens + warp / 4 * kRows), origin.row);
   };
   const Multiplier<S> multiplier(p, shared, shared + layout.scales_offset(), ring);
-  if (warp == 0) prefetch_side_operands(p, Schedule(p, kTokens, kRows).origin().row, kRows, range);
+  if (!S::kIsGrouped && warp == 0) prefetch_side_operands(p, Schedule(p, kTokens, kRows).origin().row, kRows, range);
   // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  for (Schedule schedule(p, kTokens, kRows); schedule.has_tile(); schedule.advance()) {
+  for (ScheduleOf<S> schedule(p, kTokens, kRows); schedule.has_tile(); schedule.advance()) {
     typename S::Sums sums = {};
     const TileOrigin origin = schedule.origin();
     const int token = origin.token + group_token;
-    if (has_final_scales) {
-      final_scales(origin).template fetch<kWarpgroupThreads>(p, token, S::kStrips * kStripRows, origin.row, kRows);
+    if (S::kIsGrouped && origin.tokens <= group_token) {
+      multiplier.skip(range.count, ring);
+      continue;
     }
-    multiplier.run(p, sums, range.count, ring);
-    if (S::kRolls || p.stores_by_tma) {
+    if (has_final_scales) {
+      final_scales(origin).template fetch<kWarpgroupThreads>(p, origin, token, S::kStrips * kStripRows, kRows);
+    }
+    if (S::kIsGrouped && S::kStrips > 1 && origin.tokens <= group_token + kStripRows) {
+      multiplier.template run<1>(p, sums, range.count, ring);
+    } else {
+      multiplier.run(p, sums, range.count, ring);
+    }
+    if (S::kRolls || S::kIsGrouped || p.stores_by_tma) {
       float values[S::kStrips][kRows / 2];
 #pragma unroll
       for (int i = 0; i < S::kStrips * kRows / 2; ++i) {
@@ -65,8 +74,8 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
       if (has_final_scales) apply_final_scales(values, final_scales(origin), token, origin.row);
       // The staging area is the ring, which the other warps may still be reading.
       if (!p.is_persistent) ptx::sync_first_threads<32 * S::kConsumerWarps>();
-      store_by_tma<S::layout().box_cols()>(p, shared + layout.output_offset() + group_token * kRows * 2, token,
-                                           origin.row, values);
+      store_by_tma<S::layout().box_cols()>(p, shared + layout.output_offset() + group_token * kRows * 2, origin, token,
+                                           values);
       continue;
     }
     if (has_final_scales) ptx::wait_for_words();
@@ -93,10 +102,10 @@ __global__ void __maxnreg__(S::layout().launch_registers()) tiled_product(const 
 
   if (warp == 0) ring.init(full_arrivals(p), S::kConsumerWarps * (is_paired ? 32 + 1 : 32));
   if (warp == 1 && ptx::elect_one()) {
-    if (p.token_scales.last_row >= S::kTokens - 1) ptx::prefetch_map(p.token_maps.whole);
+    if (S::kIsGrouped || p.token_scales.last_row >= S::kTokens - 1) ptx::prefetch_map(p.token_maps.whole);
     if (p.stores_by_tma) ptx::prefetch_map(p.output_map);
   }
-  if (!S::kRolls && S::kSumming != Summing::kInt8Throughout && p.has_final_scales) {
+  if (!S::kRolls && !sums_throughout(S::kSumming) && p.has_final_scales) {
 #pragma unroll 1
     for (int at = layout.scales_offset() + 16 * threadIdx.x; at < layout.barriers_offset();
          at += 16 * layout.threads()) {
@@ -118,13 +127,15 @@ __global__ void __maxnreg__(S::layout().launch_registers()) tiled_product(const 
   }
 }
 
-template <Summing kSumming>
+template <Summing kSumming, bool kIsGrouped = false>
 struct TiledInstances {
+  static constexpr size_t kCount = kIsGrouped ? kGroupedTiles.size() : kTiles.size();
+
   template <size_t kInstance>
   static Kernel get() {
-    constexpr Tile kTile = kTiles[kInstance];
+    constexpr Tile kTile = tile_of(kInstance, kIsGrouped);
     if constexpr (kTile.family == Family::kTiled && kTile.has(kSumming)) {
-      return tiled_product<Shape<kTile.tokens, kTile.rows, kSumming, kTile.rolls>>;
+      return tiled_product<Shape<kTile.tokens, kTile.rows, kSumming, kTile.rolls, kIsGrouped>>;
     }
     return nullptr;
   }

@@ -12,12 +12,13 @@
 namespace octad::cuda::sm90 {
 
 /// What is known of a tiled kernel when it is compiled.
-template <int kTileTokens, int kTileRows, Summing kTileSumming, bool kTileRolls>
+template <int kTileTokens, int kTileRows, Summing kTileSumming, bool kTileRolls, bool kGrouped>
 struct Shape {
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
   static constexpr Summing kSumming = kTileSumming;
   static constexpr bool kRolls = kTileRolls;
+  static constexpr bool kIsGrouped = kGrouped;
   static constexpr bool kIsFine = is_fine(kSumming);
   static OCTAD_INLINE constexpr TiledLayout layout() { return {kTokens, kRows, kRolls, kIsFine}; }
   static constexpr int kStrips = layout().strips_per_group();
@@ -41,18 +42,28 @@ class Multiplier {
         partner_{ptx::address_in_block(ring.barriers, p.sharing == Sharing::kNone ? 0 : 1 - ptx::rank_in_cluster()),
                  ring.stages} {}
 
-  /// Adds the next `count` stages, at least one, to `sums`.
+  /// Adds the next `count` stages, at least one, to the first `kStrips` of `sums`.
+  template <int kStrips = S::kStrips>
   __device__ __forceinline__ void run(const KernelParams& p, typename S::Sums& sums, int count, Ring& ring) const {
-    if constexpr (S::kSumming == Summing::kInt8Throughout) {
-      run_throughout(sums, count, ring);
+    if constexpr (sums_throughout(S::kSumming)) {
+      run_throughout<kStrips>(sums, count, ring);
     } else if constexpr (!S::kIsFine) {
-      run_by_stages(sums, count, ring);
+      run_by_stages<kStrips>(sums, count, ring);
     } else if (p.runs == 1) {
       run_finely<1>(sums[0], count, ring);
     } else if (p.runs == 2) {
       run_finely<2>(sums[0], count, ring);
     } else {
       run_finely<TiledLayout::kFineRuns>(sums[0], count, ring);
+    }
+  }
+
+  /// For a warpgroup that has no tokens in this tile.
+  __device__ __forceinline__ void skip(int count, Ring& ring) const {
+#pragma unroll 1
+    for (; count > 0; --count, ring.advance()) {
+      ring.wait_until_full();
+      release(ring.stage, ring.empty());
     }
   }
 
@@ -63,14 +74,15 @@ class Multiplier {
   using Partial = PartialSum<S::kSumming>[kRegisters];
 
   // A stage is released when the next has been started, so the tensor cores never wait for this warpgroup.
+  template <int kStrips>
   __device__ __forceinline__ void run_throughout(typename S::Sums& sums, int count, Ring& ring) const {
     Ring previous = ring;
 #pragma unroll 2
     for (int i = 0; i < count; ++i, previous = ring, ring.advance()) {
       ring.wait_until_full();
 #pragma unroll
-      for (int strip = 0; strip < S::kStrips; ++strip) multiply<kBlockSize, true>(sums[strip], ring, strip);
-      ptx::wait_for_products<S::kStrips>();
+      for (int strip = 0; strip < kStrips; ++strip) multiply<kBlockSize, true>(sums[strip], ring, strip);
+      ptx::wait_for_products<kStrips>();
       if (i > 0) release(previous.stage, previous.empty());
     }
     ptx::wait_for_products<0>();
@@ -109,6 +121,7 @@ class Multiplier {
     }
   }
 
+  template <int kStrips>
   __device__ __forceinline__ void run_by_stages(typename S::Sums& sums, int count, Ring& ring) const {
     if constexpr (S::kStagesAtOnce == 2) {
 #pragma unroll 2
@@ -123,13 +136,13 @@ class Multiplier {
         finish<0>(second, sums[0], true);
       }
     }
-#pragma unroll(S::kStagesAtOnce == 2 ? 1 : kTokens * kRows > 128 * 128 ? 8 : 4)
+#pragma unroll(S::kStagesAtOnce == 2 ? 1 : kStrips < S::kStrips ? 2 : kTokens * kRows > 128 * 128 ? 8 : 4)
     for (; count > 0; --count, ring.advance()) {
       Step step;
 #pragma unroll
-      for (int strip = 0; strip < S::kStrips; ++strip) {
+      for (int strip = 0; strip < kStrips; ++strip) {
         start(step, ring, strip);
-        finish<0>(step, sums[strip], strip == S::kStrips - 1);
+        finish<0>(step, sums[strip], strip == kStrips - 1);
       }
     }
   }
@@ -147,8 +160,11 @@ class Multiplier {
   template <int kTerms = kBlockSize, bool kAdds = false>
   __device__ __forceinline__ void multiply(Partial& sums, const Ring& ring, int strip, int skipped_handles = 0) const {
     const uint32_t handle = first_handle_ + ring.stage * (kTokens + kRows) * ptx::kHandlesPerRow + skipped_handles;
-    ptx::start_product<kTerms, kAdds>(sums, handle + (group_token_ + strip * kStripRows) * ptx::kHandlesPerRow,
-                                      handle + kTokens * ptx::kHandlesPerRow);
+    constexpr DType kType = S::kSumming == Summing::kFloat16    ? DType::kFloat16
+                            : S::kSumming == Summing::kBFloat16 ? DType::kBFloat16
+                                                                : DType::kE4M3;
+    ptx::start_product<kTerms, kAdds, kType>(sums, handle + (group_token_ + strip * kStripRows) * ptx::kHandlesPerRow,
+                                             handle + kTokens * ptx::kHandlesPerRow);
   }
 
   // Every lane has read scales, so each arrives. The partner writes only tiles, which wgmma is done with.

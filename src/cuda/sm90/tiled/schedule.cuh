@@ -1,14 +1,43 @@
 // Which tiles a block computes, and in what order.
 #pragma once
 
+#include <type_traits>
+
+#include "cuda/ptx/overlap.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/sm90/params.h"
 
 namespace octad::cuda::sm90 {
 
+/// Where a tile lies, and its operands. In a dense kernel the compiler knows that these are the parameters' own.
 struct TileOrigin {
   int token;
   int row;
+  bool is_grouped = false;
+  int expert = 0;
+  /// In a grouped product, later tokens are another expert's or nobody's.
+  int tokens = 0;
+
+  __device__ __forceinline__ const uint8_t* packed_weights(const KernelParams& p) const {
+    return p.packed_weights + expert * p.experts.weight_bytes;
+  }
+
+  /// `source` is either of the operand's two in `p`. Whether it has data can be seen only there.
+  __device__ __forceinline__ ScaleSource weight_scales(const KernelParams& p, ScaleSource source) const {
+    source.data += expert * p.experts.weight_scale_bytes;
+    return source;
+  }
+  __device__ __forceinline__ ScaleSource token_scales(const KernelParams& p, ScaleSource source) const {
+    source.data += expert * p.experts.token_scale_bytes;
+    if (is_grouped) source.last_row = token + tokens - 1;
+    return source;
+  }
+
+  __device__ __forceinline__ Matrix bias(const KernelParams& p) const {
+    Matrix own = p.bias;
+    own.data = static_cast<char*>(own.data) + expert * p.experts.bias_bytes;
+    return own;
+  }
 };
 
 /// A unit is what one cluster computes at a time: a tile, or two neighbours that share an operand. Clusters take
@@ -40,5 +69,43 @@ class Schedule {
   int rows_;
   uint32_t unit_;
 };
+
+/// The same for a grouped product (bundles.h). The two blocks of a cluster share a bundle's tokens.
+class GroupedSchedule {
+ public:
+  __device__ __forceinline__ GroupedSchedule(const KernelParams& p, int /*tokens*/, int rows)
+      : p_(p), rows_(rows), unit_(ptx::cluster_index()) {
+    if (!p.experts.are_listed_early) ptx::wait_for_previous_kernel();
+    bundles_ = p.experts.order.count_bundles();
+    next_ = p.experts.order.find(unit_, bundles_);
+    advance();
+  }
+
+  __device__ __forceinline__ bool has_tile() const { return current_.bundle.rows != 0; }
+
+  /// Each bundle is fetched while the one before it is worked on.
+  __device__ __forceinline__ void advance() {
+    current_ = next_;
+    unit_ += ptx::cluster_count();
+    next_ = p_.experts.order.find(unit_, bundles_);
+  }
+
+  __device__ __forceinline__ TileOrigin origin() const {
+    const auto [bundle, column] = current_;
+    const uint32_t row_tile = p_.sharing == Sharing::kNone ? column : 2 * column + blockIdx.x % 2;
+    return {bundle.first_row, static_cast<int>(row_tile * rows_), true, bundle.expert, bundle.rows};
+  }
+
+ private:
+  const KernelParams& p_;
+  int rows_;
+  uint32_t unit_;
+  uint32_t bundles_;
+  BundleOrder::Unit current_;
+  BundleOrder::Unit next_;
+};
+
+template <class S>
+using ScheduleOf = std::conditional_t<S::kIsGrouped, GroupedSchedule, Schedule>;
 
 }  // namespace octad::cuda::sm90

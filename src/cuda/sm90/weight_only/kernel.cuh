@@ -11,6 +11,8 @@
 // made in the same order whatever the tile, so only a split changes the bits.
 #pragma once
 
+#include <climits>
+
 #include "cuda/sm90/split_sum.cuh"
 #include "cuda/sm90/stream.cuh"
 #include "cuda/sm90/tiled/epilogue.cuh"
@@ -50,7 +52,7 @@ __device__ __forceinline__ void store_transposed_by_tma(const KernelParams& p, u
   for (int strip = 0; strip < S::kStrips; ++strip) {
     if (p.bias.rows != 0) {
       const int row = origin.row + fragment_row(strip) + lane_index() / 4;
-      const float2 addends{load_bias_pair(p.bias, row).x, load_bias_pair(p.bias, row + 8).x};
+      const float2 addends{load_bias_pair(origin.bias(p), row).x, load_bias_pair(origin.bias(p), row + 8).x};
 #pragma unroll
       for (int i = 0; i < S::kTokens / 2; ++i) sums[strip][i] += i % 4 < 2 ? addends.x : addends.y;
     }
@@ -62,7 +64,12 @@ __device__ __forceinline__ void store_transposed_by_tma(const KernelParams& p, u
   }
   ptx::fence_for_async_readers();
   ptx::sync_warpgroup(group);
-  if (issues_stores()) {
+  if (S::kIsGrouped && origin.tokens < S::kTokens) {
+#pragma unroll
+    for (int strip = 0; strip < S::kStrips; ++strip) {
+      store_part_of_box(p.out, origin.token, origin.tokens, origin.row + (2 * strip + group) * kStripRows, box(strip));
+    }
+  } else if (issues_stores()) {
 #pragma unroll
     for (int strip = 0; strip < S::kStrips; ++strip) {
       ptx::store_box(p.output_map, origin.token, origin.row + (2 * strip + group) * kStripRows, box(strip));
@@ -77,17 +84,23 @@ __device__ __forceinline__ void decode_and_multiply(const KernelParams& p, const
                                                     const WeightOnlyLayout& layout, Ring ring) {
   const uint32_t shared = ptx::shared_address(shared_memory);
   const KRange range(p);
-  if (warp_index() == 0) prefetch_side_operands(p, Schedule(p, S::kTokens, p.rows).origin().row, p.rows, range);
-  for (Schedule schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
+  if constexpr (S::kIsGrouped) {
+    // A block may have no tile at all.
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+  } else if (warp_index() == 0) {
+    prefetch_side_operands(p, Schedule(p, S::kTokens, p.rows).origin().row, p.rows, range);
+  }
+  for (ScheduleOf<S> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
-    DecodingMultiplier<S> multiplier(p, shared_memory, layout, origin.row);
+    DecodingMultiplier<S> multiplier(p, shared_memory, layout, origin);
     // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     typename S::Sums sums = {};
     multiplier.run(sums, range.count, ring);
     if constexpr (S::layout().can_store_by_tma()) {
-      if (p.stores_by_tma) {
+      if (S::kIsGrouped || p.stores_by_tma) {
         store_transposed_by_tma<S>(p, shared + layout.output_offset(), origin, sums);
         continue;
       }
@@ -107,21 +120,30 @@ __device__ __forceinline__ void decode_and_multiply(const KernelParams& p, const
   if (issues_stores()) ptx::wait_for_store_reads();
 }
 
+/// Brings into L2 what the consumers of a tile read from there before they can start.
+__device__ __forceinline__ void prefetch_row_factors(const KernelParams& p, const TileOrigin& origin) {
+  const int rows = min(p.rows, p.padded_rows - origin.row);
+  ptx::prefetch_bytes(origin.packed_weights(p) + p.fragments.row_scales() + 4 * origin.row, 4 * rows);
+  ptx::prefetch_bytes(origin.packed_weights(p) + p.fragments.row_zeros() + origin.row, rows);
+}
+
 /// Called by one thread of each of two warps.
 template <class S>
 __device__ __forceinline__ void stream_operand(const KernelParams& p, uint32_t shared, const WeightOnlyLayout& layout,
                                                Ring ring, bool takes_weights) {
   const KRange range(p);
-  for (Schedule schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
+  for (ScheduleOf<S> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
     if (takes_weights) {
       const Slab slab{origin.row, p.rows, shared + layout.weights_offset(), layout.weight_stage_bytes(),
                       layout.row_bytes};
-      stream_packed<S::kStrips + 1, false, false>(p, slab, range, ring);
+      if (S::kIsGrouped) prefetch_row_factors(p, origin);
+      stream_packed<S::kStrips + 1, false, false>(p, origin.packed_weights(p), slab, range, ring);
     } else {
       const Slab slab{origin.token, S::kTokens, shared, layout.token_stage_bytes(), 2 * kBlockSize};
-      stream_boxes<false, false, 2>(p, p.token_maps, static_cast<int>(p.out.rows), false, slab, range, ring,
-                                    [](int /*col*/) {});
+      // A bundle may start anywhere, so its boxes are always whole.
+      stream_boxes<false, false, 2>(p, p.token_maps, S::kIsGrouped ? INT_MAX : static_cast<int>(p.out.rows), false,
+                                    slab, range, ring, [](int /*col*/) {});
     }
   }
 }
@@ -148,26 +170,28 @@ __global__ void __maxnreg__(S::layout().launch_registers())
   }
 }
 
-template <Summing kSumming, DType kType>
+template <Summing kSumming, DType kType, bool kIsGrouped>
 struct WeightOnlyInstances {
+  static constexpr size_t kCount = kIsGrouped ? kGroupedTiles.size() : kTiles.size();
+
   template <size_t kInstance>
   static Kernel get() {
-    constexpr Tile kTile = kTiles[kInstance];
+    constexpr Tile kTile = tile_of(kInstance, kIsGrouped);
     if constexpr (kTile.has(kSumming))
-      return weight_only_product<DecodingShape<kTile.tokens, kTile.rows, kSumming, kType>>;
+      return weight_only_product<DecodingShape<kTile.tokens, kTile.rows, kSumming, kType, kIsGrouped>>;
     return nullptr;
   }
 };
 
-template <DType kType>
+template <DType kType, bool kIsGrouped>
 Kernel weight_only_kernel(int instance, Summing summing) {
   using enum Summing;
   switch (summing) {
-    case kDecodingUInt4: return look_up<WeightOnlyInstances<kDecodingUInt4, kType>>(instance);
-    case kDecodingUInt4Finely: return look_up<WeightOnlyInstances<kDecodingUInt4Finely, kType>>(instance);
-    case kDecodingUInt8: return look_up<WeightOnlyInstances<kDecodingUInt8, kType>>(instance);
-    case kDecodingE4M3: return look_up<WeightOnlyInstances<kDecodingE4M3, kType>>(instance);
-    default: return look_up<WeightOnlyInstances<kDecodingE2M1, kType>>(instance);
+    case kDecodingUInt4: return look_up<WeightOnlyInstances<kDecodingUInt4, kType, kIsGrouped>>(instance);
+    case kDecodingUInt4Finely: return look_up<WeightOnlyInstances<kDecodingUInt4Finely, kType, kIsGrouped>>(instance);
+    case kDecodingUInt8: return look_up<WeightOnlyInstances<kDecodingUInt8, kType, kIsGrouped>>(instance);
+    case kDecodingE4M3: return look_up<WeightOnlyInstances<kDecodingE4M3, kType, kIsGrouped>>(instance);
+    default: return look_up<WeightOnlyInstances<kDecodingE2M1, kType, kIsGrouped>>(instance);
   }
 }
 

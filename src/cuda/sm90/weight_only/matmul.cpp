@@ -27,14 +27,19 @@ Problem problem_of(const WeightOnlyProduct& product, bool batch_invariant) {
           .row_bytes = gpu_fragments::Layout(product.w).unit_bytes / gpu_fragments::kUnitRows};
 }
 
-void run(const WeightOnlyProduct& product, const Plan& plan, const Context& context) {
+KernelParams operand_params(const WeightOnlyProduct& product, const Plan& plan) {
   KernelParams params = common_params(plan, product.w.cols, product.bias, product.out);
   params.packed_weights = static_cast<const uint8_t*>(product.w.data);
   params.fragments = gpu_fragments::Layout(product.w);
   params.padded_rows = params.fragments.padded_rows;
   params.scale_dtype = product.w.scale_dtype;
+  return params;
+}
+
+void run(const WeightOnlyProduct& product, const Plan& plan, const Context& context) {
+  KernelParams params = operand_params(product, plan);
   make_code_maps(params.token_maps, product.a, plan.tile().tokens);
-  if (plan.stores_by_tma) params.output_map = make_tensor_map(product.out, plan.tile().tokens, kStripRows);
+  if (plan.stores_by_tma) params.output_map = output_map_of(product.out, plan);
   launch_plan(plan, product.a.dtype, params, context.stream);
 }
 

@@ -9,15 +9,17 @@
 #include "cuda/decoder.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tiled/schedule.cuh"
 
 namespace octad::cuda::sm90 {
 
 /// What is known of a weight-only kernel when it is compiled.
-template <int kTileTokens, int kTileRows, Summing kSumming, DType kInput>
+template <int kTileTokens, int kTileRows, Summing kSumming, DType kInput, bool kGrouped>
 struct DecodingShape {
   static constexpr int kTokens = kTileTokens;
   static constexpr int kRows = kTileRows;
   static constexpr DType kType = kInput;
+  static constexpr bool kIsGrouped = kGrouped;
   static constexpr Coding kCoding = coding_of(kSumming);
   static constexpr int kGroups = groups_per_stage(kSumming);
   static OCTAD_INLINE constexpr WeightOnlyLayout layout() { return {kTokens, kRows, kGroups}; }
@@ -33,17 +35,17 @@ class DecodingMultiplier {
   using Codes = Decoder<S::kCoding, S::kType>;
 
  public:
-  /// For the tile from `first_row` on. A warp beyond its rows decodes some others, and those sums are dropped.
+  /// A warp beyond the tile's rows decodes some others, and those sums are dropped.
   __device__ __forceinline__ DecodingMultiplier(const KernelParams& p, const uint8_t* shared,
-                                                const WeightOnlyLayout& layout, int first_row)
+                                                const WeightOnlyLayout& layout, const TileOrigin& origin)
       : p_(p), tokens_(ptx::tile_handle(ptx::shared_address(shared))), stage_bytes_(layout.weight_stage_bytes()) {
     const gpu_fragments::Layout& packed = p.fragments;
 #pragma unroll
     for (int strip = 0; strip < S::kStrips; ++strip) {
       const int own_row = fragment_row(strip) < p.rows ? fragment_row(strip) : 0;
       units_[strip] = shared + layout.weights_offset() + own_row * layout.row_bytes;
-      const int row = min(first_row + own_row, packed.padded_rows - kFragmentRows) + lane_index() / 4;
-      row_scales_[strip] = read_rows<S::kCoding>(groups_[strip], p.packed_weights, packed, row);
+      const int row = min(origin.row + own_row, packed.padded_rows - kFragmentRows) + lane_index() / 4;
+      row_scales_[strip] = read_rows<S::kCoding>(groups_[strip], origin.packed_weights(p), packed, row);
     }
   }
 
