@@ -7,15 +7,15 @@
 #include <set>
 
 #include "cuda/sm90/cost.h"
+#include "support/devices.h"
 #include "support/random.h"
 
 namespace octad::cuda::sm90 {
 namespace {
 
-constexpr DeviceProperties kH100{90, 132, 233472, 3352320, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
-constexpr DeviceProperties kH20{90, 78, 233472, 4022784, {0, 78, 39, 23, 16, 14, 8, 7, 7}};
-// A slice of a GPU, on which large clusters do not fit.
-constexpr DeviceProperties kSlice{90, 6, 233472, 400000, {0, 6, 3, 2, 1, 1, 1, 0, 0}};
+using test::kH100;
+using test::kH20;
+using test::kSlice;
 
 Problem layer(int m, int n, int k) { return {m, n, k, Input::kFusableFloats, true, true, false}; }
 
@@ -26,7 +26,9 @@ Problem int4_layer(int m, int n, int k) {
 Problem random_problem(test::Random& random) {
   const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
   const int n = extent(16);
-  const auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(10));
+  auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(12));
+  // Only grouped products have unscaled operands.
+  if (is_unscaled(summing)) summing = Summing::kE4M3;
   const auto input = static_cast<Input>(random.below(4));
   Problem problem{.m = extent(14),
                   .n = n,

@@ -15,7 +15,14 @@ constexpr DeviceProperties kRtx3090{86, 82, 102400, 936096};
 constexpr DeviceProperties kH100{90, 132, 233472, 3352320};
 constexpr DeviceProperties kDevices[] = {kA100, kRtx3090, kH100};
 
-constexpr int kOperandPairs = static_cast<int>(Operands::kByE2M1) + 1;
+// Those that a dense product can have.
+const std::vector<Operands> kOperandPairs = [] {
+  std::vector<Operands> pairs;
+  for (const Tile& tile : kTiles) {
+    if (pairs.empty() || pairs.back() != tile.operands) pairs.push_back(tile.operands);
+  }
+  return pairs;
+}();
 
 Product product_of(DType a, int a_block_cols, DType w, int w_block_cols, int k = 4096) {
   return {{{nullptr, a, 8, k, k}, {}, 1, a_block_cols},
@@ -33,7 +40,7 @@ Problem random_problem(test::Random& random) {
   return {extent(14),
           extent(16),
           extent(15),
-          static_cast<Operands>(random.below(kOperandPairs)),
+          kOperandPairs.at(random.below(static_cast<int>(kOperandPairs.size()))),
           kStepTerms * random.below(9),
           random.below(4) == 0};
 }
@@ -123,8 +130,8 @@ TEST(Sm80Plan, BatchInvariantTilesSumInOneOrderForAnyNumberOfTokens) {
 
 TEST(Sm80Plan, FewTokensKeepMostSmsBusyAndManyGetLargeTiles) {
   for (const DeviceProperties& device : kDevices) {
-    for (int pair = 0; pair < kOperandPairs; ++pair) {
-      const Problem few{1, 4096, 4096, static_cast<Operands>(pair), 128};
+    for (const Operands pair : kOperandPairs) {
+      const Problem few{1, 4096, 4096, pair, 128};
       const Problem many{4096, 4096, 4096, few.operands, 128};
       EXPECT_GE(count_blocks(few, kTiles.at(choose_instance(few, device))), device.sm_count * 3 / 4);
       EXPECT_GE(kTiles.at(choose_instance(many, device)).block.tokens, 64);

@@ -1,5 +1,5 @@
 target_sources(octad_tests PRIVATE
-  cuda/divisor_test.cpp cuda/plan_test.cpp cuda/quantize_plan_test.cpp cuda/sm80_plan_test.cpp)
+  cuda/divisor_test.cpp cuda/grouped_plan_test.cpp cuda/plan_test.cpp cuda/quantize_plan_test.cpp cuda/sm80_plan_test.cpp)
 
 if(TARGET octad_sm90)
   target_sources(octad_tests PRIVATE cuda/weight_only_plan_test.cpp support/gpu_weight_only.cpp)
