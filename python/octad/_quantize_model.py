@@ -1,10 +1,12 @@
-"""Swaps the linear layers of a model for quantized ones."""
+"""Swaps the linear layers and the experts of a model for quantized ones."""
 
+import warnings
 from collections.abc import Iterable
 from typing import NoReturn, TypeVar, cast
 
 import torch
 
+from octad import _model_experts
 from octad._checks import check_device_kind, check_tensor, check_type, refuse
 from octad._scheme import Scheme, runnable_scheme
 from octad.nn._linear import Linear
@@ -13,14 +15,21 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | str = ("lm_head",)) -> _Model:
-    """Replaces each `torch.nn.Linear` and transformers `Conv1D` in `model` by an `octad.nn.Linear`. Returns `model`.
+    """Replaces each `torch.nn.Linear` and transformers `Conv1D` in `model` by an `octad.nn.Linear`, and the experts of
+    transformers' models by `octad.nn.Experts`. Returns `model`.
 
     A layer stays as it is if an entry of `skip` is a run of whole components of its name, or if its weight is tied to
-    a module that stays, such as an embedding. Subclasses stay too, since they may compute something else.
+    a module that stays, such as an embedding. Subclasses stay too, since they may compute something else. So do
+    routers, and with a warning experts whose computation differs.
     """
     check_type("quantize_model", "model", model, torch.nn.Module, "a torch.nn.Module")
-    if _is_linear(model):
-        refuse("quantize_model", "model", "a module that holds layers", "a lone layer: use Linear.from_float")
+    if _is_linear(model) or _model_experts.is_experts(model):
+        refuse(
+            "quantize_model",
+            "model",
+            "a module that holds layers",
+            "a lone layer: use Linear.from_float or Experts.from_float",
+        )
     scheme = runnable_scheme("quantize_model", scheme)
     check_type("quantize_model", "skip", skip, Iterable, "module names")
     skipped = [skip] if isinstance(skip, str) else list(skip)
@@ -29,9 +38,7 @@ def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | st
 
     # Only names are held, so that each float weight is freed as soon as its layer is replaced.
     for names in _layers_to_swap(model, skipped):
-        old = model.get_submodule(names[0])
-        weight, bias = old.get_parameter("weight"), cast("torch.Tensor | None", old.bias)
-        new = Linear._from_weight(weight.T if _is_conv1d(old) else weight, bias, scheme).train(old.training)
+        new = _quantized(model.get_submodule(names[0]), scheme)
         for name in names:
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, new)
@@ -43,6 +50,13 @@ def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | st
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:
     """transformers would write codes with no word of them in the config, and later load them as weights."""
     raise NotImplementedError("save_pretrained: octad cannot write a quantized checkpoint; save the state_dict()")
+
+
+def _quantized(old: torch.nn.Module, scheme: Scheme) -> torch.nn.Module:
+    if not _is_linear(old):
+        return _model_experts.quantized(old, scheme)
+    weight, bias = old.get_parameter("weight"), cast("torch.Tensor | None", old.bias)
+    return Linear._from_weight(weight.T if _is_conv1d(old) else weight, bias, scheme).train(old.training)
 
 
 def _is_conv1d(module: torch.nn.Module) -> bool:
@@ -60,14 +74,36 @@ def _layers_to_swap(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         names_of.setdefault(module, []).append(name)
 
-    def stays(module: torch.nn.Module) -> bool:
-        return not _is_linear(module) or any(f".{entry}." in f".{name}." for entry in skip for name in names_of[module])
+    routers = tuple(f"{name}." for name in _model_experts.router_names(model))
 
-    kept = {id(parameter) for module in names_of if stays(module) for parameter in module.parameters(recurse=False)}
-    layers = [module for module in names_of if not stays(module) and id(module.weight) not in kept]
+    def is_wanted(module: torch.nn.Module) -> bool:
+        if _is_linear(module):
+            paths = [f"{name}." for name in names_of[module]]
+        elif _model_experts.is_experts(module):
+            paths = [f"{name}.{weight}." for name in names_of[module] for weight in _weight_names(module)]
+        else:
+            return False
+        return not any(path.startswith(routers) or any(f".{entry}." in f".{path}" for entry in skip) for path in paths)
+
+    wanted = dict.fromkeys(filter(is_wanted, names_of))
+    obstacles = {module: _model_experts.obstacle(module) for module in wanted if not _is_linear(module)}
+    left = [module for module, reason in obstacles.items() if reason is not None]
+    for module in left:
+        del wanted[module]
+    kept = {id(each) for module in names_of if module not in wanted for each in module.parameters(recurse=False)}
+    layers = [each for each in wanted if all(id(getattr(each, name)) not in kept for name in _weight_names(each))]
     for layer in layers:
-        argument = f"{names_of[layer][0]}.weight"
-        check_type("quantize_model", argument, layer.weight, torch.nn.Parameter, "a Parameter")
-        check_tensor("quantize_model", argument, layer.weight)
-        check_device_kind("quantize_model", argument, layer.get_parameter("weight").device)
+        for name in _weight_names(layer):
+            argument, weight = f"{names_of[layer][0]}.{name}", getattr(layer, name)
+            check_type("quantize_model", argument, weight, torch.nn.Parameter, "a Parameter")
+            check_tensor("quantize_model", argument, weight)
+            check_device_kind("quantize_model", argument, weight.device)
+    if left:
+        others = f" and {len(left) - 1} more" if len(left) > 1 else ""
+        message = f"quantize_model: the experts {names_of[left[0]][0]}{others} stay unquantized: {obstacles[left[0]]}"
+        warnings.warn(message, stacklevel=3)
     return [names_of[layer] for layer in layers]
+
+
+def _weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
+    return ("weight",) if _is_linear(layer) else _model_experts.WEIGHT_NAMES
