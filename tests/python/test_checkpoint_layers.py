@@ -142,6 +142,33 @@ def test_the_experts_of_an_fp8_model_may_be_fp4(tmp_path):
         assert_values(layer.read(range(3, 9), range(5, 40)), values[3:9, 5:40])
 
 
+def test_each_expert_has_its_own_act_order(tmp_path):
+    tensors, down = {}, []
+    for expert in range(3):
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            # The first expert saw no tokens in calibration, and kept its order.
+            own, values = stored_layers.integers(64, 64, "gptq", act_order=expert > 0)
+            tensors |= named(f"{EXPERTS}.{expert}.{name}", own)
+        down.append(values)
+    block = Checkpoint(save(tmp_path, stored_layers.gptq(desc_act=True), tensors)).experts[EXPERTS]
+    assert_values(block.read(inner=range(40, 64))[1], torch.stack(down)[..., 40:])
+
+
+def test_every_rank_s_experts_have_the_largest_input_scale_of_all(tmp_path):
+    tensors = {}
+    for expert, name in itertools.product(range(3), ("w1", "w2", "w3")):
+        own = CASES["modelopt-fp8"].make(8, 8)[0] | {"input_scale": torch.tensor(expert + int(name[1]) / 4)}
+        tensors |= named(f"{EXPERTS}.{expert}.{name}", own)
+    block = Checkpoint(save(tmp_path, CASES["modelopt-fp8"].settings, tensors)).experts[EXPERTS]
+    assert [weights.input_scale.tolist() for weights in block.read(range(1))] == [[2.75], [2.5]]
+
+
+def test_two_blocks_are_not_taken_for_two_fused_parts(tmp_path):
+    path = "model.layers.0.mlp.gate_up_proj"
+    values = save_layers(tmp_path, "fp8-block-unnamed", {path: (128, 256)})[path]
+    assert_values(Checkpoint(tmp_path).layers[path].read(), values)
+
+
 def test_a_row_may_end_inside_a_word(tmp_path):
     for case in ("ct-int8-packed", "gptq-8-row"):
         values = save_layers(tmp_path / case, case, {UP: (12, 37)})[UP]

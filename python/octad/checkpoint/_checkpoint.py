@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from octad._layout import INDEX_DTYPES
-from octad.checkpoint import _readers
+from octad.checkpoint import _paths, _readers
 from octad.checkpoint._config import read_config
 from octad.checkpoint._error import CheckpointError
 from octad.checkpoint._experts import ExpertBlock, absent_layers, group_experts
@@ -26,10 +26,8 @@ _STACK = re.compile(r"(.*\bexperts\.(?:gate_up|gate|up|down)_proj)(?:_(\w+))?")
 
 _INPUT_KEYS = (*_readers.INPUT_SCALES, "input_zero_point")
 _CACHE_KEYS = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point")
-# Names that only quantized layers use. A bare `scale` is not one: norms and routers have such parameters.
-_LAYER_KEYS = {*_readers.SCALES, *_readers.GLOBAL_SCALES, *_readers.ZEROS, *_readers.INDEXES, *_INPUT_KEYS} - {"scale"}
+_LAYER_KEYS = {*_readers.SCALES, *_readers.GLOBAL_SCALES, *_readers.ZEROS, *_readers.INDEXES, *_INPUT_KEYS}
 
-_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _MAX_ABSENT_LAYERS = 4096
 
 
@@ -46,7 +44,7 @@ class Checkpoint:
             raise CheckpointError(self.folder, "no such folder")
         self.config = read_config(self.folder)
         self.model_config = dict(self.config._model.content)
-        self._text = self.config._model.section("text_config").over(self.config._model)
+        self._text = self.config._text
         self._inspecting = inspecting
         self._files = Files(self.folder, rank, self.config._settings.get("model_file_base_name"))
         self.tensors = self._files.entries
@@ -106,10 +104,16 @@ class Checkpoint:
                 self.set_aside[entry.name] = "the KV cache is not quantized"
             elif codes is not None and key in _INPUT_KEYS:
                 self.set_aside[entry.name] = "the layer's activations take no static scale"
-            elif codes is not None or (key in _LAYER_KEYS and (key != "scales" or self.config.method is not None)):
+            elif codes is not None or self._is_layer_part(key, entry):
                 self._report(self.unused, entry.name, entry.error("no quantized layer uses this tensor"))
             else:
                 self.plain[entry.name] = entry
+
+    def _is_layer_part(self, key: str, entry: Entry) -> bool:
+        """Norms and routers have parameters called `scale` too, and a float model may have `scales`."""
+        if key == "scale":
+            return entry.dtype in _readers.E8M0_DTYPES
+        return key in _LAYER_KEYS and (key != "scales" or self.config.method is not None)
 
     def _layer(self, path: str, codes: Entry, tensors: dict[str, Entry], modules: dict[str, dict[str, Entry]]) -> Layer:
         storage = self.config._storage_of_tensors(path)
@@ -133,7 +137,7 @@ class Checkpoint:
 
     def _gather_experts(self, modules: dict[str, dict[str, Entry]]) -> None:
         """Experts of which some are not quantized stay layers of their own."""
-        counts = [self._text.get(key) for key in _EXPERT_COUNT_KEYS if not self.presharded_ranks]
+        counts = [self._text.get(key) for key in _paths.EXPERT_COUNT_KEYS if not self.presharded_ranks]
         count = next((int(count) for count in counts if is_integer(count)), 0)
         for path, members in group_experts(self.layers).items():
             absent = list(itertools.islice(absent_layers(path, members, count), _MAX_ABSENT_LAYERS))
@@ -153,7 +157,7 @@ def _by_module(entries: dict[str, Entry]) -> dict[str, dict[str, Entry]]:
         stack = _STACK.fullmatch(name)
         path, key = (stack[1], stack[2] or "weight") if stack else name.rpartition(".")[::2]
         modules.setdefault(path, {})[key] = entry
-    return dict(sorted(modules.items(), key=lambda item: re.sub(r"\d+", lambda number: number[0].zfill(9), item[0])))
+    return dict(sorted(modules.items(), key=lambda item: _paths.in_order(item[0])))
 
 
 def _codes_among(tensors: dict[str, Entry]) -> Entry | None:
@@ -167,7 +171,7 @@ def _codes_among(tensors: dict[str, Entry]) -> Entry | None:
 def _shares(name: str, text: Settings) -> tuple[int, ...]:
     heads = text.get("num_attention_heads")
     kv_heads = text.get("num_key_value_heads") or heads
-    if name in ("qkv_proj", "c_attn", "W_pack") and all(is_integer(count) and count > 0 for count in (heads, kv_heads)):
+    if name in _paths.FUSED_ATTENTION and all(is_integer(count) and count > 0 for count in (heads, kv_heads)):
         common = math.gcd(int(heads), int(kv_heads))
         return int(heads) // common, int(kv_heads) // common, int(kv_heads) // common
     return (1, 1) if name == "gate_up_proj" else (1,)

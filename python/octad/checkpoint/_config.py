@@ -42,6 +42,7 @@ class QuantizationConfig:
 
     def __init__(self, _model: Settings, _settings: Settings, _method: str | None, _is_text_only: bool, /) -> None:
         self._model = _model
+        self._text = _model.section("text_config").over(_model)
         self._settings = _settings
         self._name = _method
         self._is_text_only = _is_text_only
@@ -67,18 +68,13 @@ class QuantizationConfig:
     def storage_for(self, path: str) -> Storage | None:
         """Its scheme, and how it is stored. A fused layer or a stack of experts follows its parts."""
         check_type("scheme_for", "path", path, str, "a module's path")
-        namings = _paths.stands_for(path)
-        if not namings or self._is_mentioned(path):
-            return self._declared(path)
-        parts = next((parts for parts in namings if any(map(self._is_mentioned, parts))), None)
-        if parts is None:
-            return self._declared(path) or self._declared(namings[0][0])
+        parts = next((parts for parts in _paths.stands_for(path) if any(map(self._is_mentioned, parts))), [])
         storages = [self._declared(part) for part in parts]
         for part, storage in zip(parts, storages, strict=True):
             if storage != storages[0]:
                 problem = f"its parts {parts[0]} and {part} are not quantized alike"
                 raise CheckpointError(self._settings.source, path, problem)
-        return storages[0]
+        return storages[0] if parts and not self._is_mentioned(path) else self._declared(path)
 
     def __repr__(self) -> str:
         return f"QuantizationConfig(method={self._name!r})"
@@ -87,8 +83,8 @@ class QuantizationConfig:
         """For a layer whose tensors are quantized, which counts for more than a skip list."""
         if self._method is None:
             return None
-        is_fused = bool(_paths.stands_for(path))
-        return (self.storage_for(path) if is_fused else None) or self._method.storage(path)
+        follows_parts = bool(_paths.stands_for(path)) and not self._is_mentioned(path)
+        return (self.storage_for(path) if follows_parts else None) or self._method.storage(path)
 
     def _is_mentioned(self, path: str) -> bool:
         return self._method is not None and (self._method.skips(path) or self._method.names(path))

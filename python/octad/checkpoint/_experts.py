@@ -8,8 +8,8 @@ from octad._scheme import Scheme
 from octad.checkpoint import _paths
 from octad.checkpoint._error import CheckpointError
 from octad.checkpoint._files import Files, Reader
-from octad.checkpoint._joining import Weights, fuse, in_rows_of, stack
-from octad.checkpoint._layer import Layer, emptied
+from octad.checkpoint._joining import Weights, fuse, in_rows_of, stack_as_read
+from octad.checkpoint._layer import Layer, with_input_scale
 from octad.checkpoint._sharding import Cut, Span, as_span
 
 _MEMBER = re.compile(r"(.*\bexperts)\.(?:(\d{1,9})\.)?(gate_proj|up_proj|gate_up_proj|down_proj|w[123])")
@@ -85,19 +85,20 @@ class ExpertBlock:
         return gate_up, down if inner is None or self.layers[0].adds_bias(span) else down._replace(bias=None)
 
     def _stacked(self, chosen: Span, inner: Span, *, is_down: bool) -> Weights:
-        experts = self._experts[chosen.start : chosen.stop] or self._experts[:1]
-        experts = [(layers[-1:] if is_down else layers[:-1], place) for layers, place in experts]
-        hidden = as_span(None, self.hidden_size)
+        experts = [(layers[-1:] if is_down else layers[:-1], place) for layers, place in self._experts]
+        own = experts[chosen.start : chosen.stop]
         with self._files.reader() as reader:
             # An expert that calibration never reached has an idle index, and still needs the others' form.
-            has_index = any(layer.is_reordered(reader, place) for layers, place in experts for layer in layers)
-            if is_down:
-                matrices = [down.read_matrix(reader, place, hidden, inner, has_index) for (down,), place in experts]
-            else:
-                matrices = [self._gate_up(reader, layers, place, inner, has_index) for layers, place in experts]
-        real = chosen.stop - chosen.start
-        padding = [emptied(matrices[0])] * (chosen.size - real) if real < chosen.size else []
-        return stack(matrices[:real] + padding)
+            has_index = any(layer.is_reordered(reader, place) for layers, place in own for layer in layers)
+
+            def matrix(expert: int) -> Weights:
+                layers, place = experts[expert]
+                if is_down:
+                    return layers[0].read_matrix(reader, place, as_span(None, self.hidden_size), inner, has_index)
+                return self._gate_up(reader, layers, place, inner, has_index)
+
+            every_layer = {layer for layers, _ in experts for layer in layers}
+            return with_input_scale(stack_as_read(matrix, chosen), reader, every_layer)
 
     def _gate_up(self, reader: Reader, layers: list[Layer], place: int, inner: Span, has_index: bool) -> Weights:
         hidden, size = as_span(None, self.hidden_size), self.intermediate_size

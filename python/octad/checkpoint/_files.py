@@ -186,15 +186,17 @@ def _without_index(folder: Path, names: list[str]) -> list[str]:
 
 
 def _inside(index_file: Path, tensor: str, file_name: object) -> Path:
-    """Judges the name, and not where a link leads: every file in the Hub's cache is a link out of its folder."""
+    """The file itself may be a link to anywhere, since in the Hub's cache each one is a link out of its folder."""
     if not isinstance(file_name, str) or not file_name.isprintable():
         raise CheckpointError(index_file, tensor, f"expected a file name, got {file_name!r}")
     name = PurePosixPath(file_name.replace("\\", "/"))
-    if name.is_absolute() or ".." in name.parts:
+    folder = index_file.parent
+    is_relative = not name.is_absolute() and ".." not in name.parts
+    if not is_relative or not Path(os.path.realpath(folder / name.parent)).is_relative_to(folder.resolve()):
         raise CheckpointError(index_file, tensor, f"{file_name} lies outside the folder")
     if name.suffix != ".safetensors":
         raise CheckpointError(index_file, tensor, f"expected a .safetensors file, got {file_name}")
-    return index_file.parent / name
+    return folder / name
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from octad._format import Format, has_e8m0_scales
 from octad._layout import ceil_div
 from octad._qtensor import QTensor
 from octad.checkpoint._padding import block_of_each
+from octad.checkpoint._sharding import Span
 
 _Value = TypeVar("_Value")
 
@@ -36,7 +37,31 @@ def fuse(parts: Sequence[Weights]) -> Weights:
 
 def stack(parts: Sequence[Weights]) -> Weights:
     """Experts as `[E, N, K]`."""
-    biases, weight = _biases(parts), stack_matrices([part.weight for part in parts])
+    return stack_as_read(parts.__getitem__, Span(0, len(parts), len(parts)))
+
+
+def stack_as_read(read: Callable[[int], Weights], experts: Span) -> Weights:
+    """Each expert's codes move into the stack before the next is read. Experts that are only padding are zeros."""
+    if experts.size == 0:
+        refuse("stack", "experts", "at least one", 0)
+    first = read(experts.start if experts.indices else 0)
+    codes = first.weight.codes.new_zeros(experts.size, *first.weight.shape)
+    parts = []
+    for place, own_codes in enumerate(codes):
+        is_real = place < len(experts.indices)
+        part = read(experts.start + place) if is_real and place != 0 else first
+        q, bias, zeros = part.weight, part.bias, part.weight.zeros
+        _shared("stack", "element and shape", (f"{own.format.element} {list(own.shape)}" for own in (first.weight, q)))
+        if is_real:
+            own_codes.copy_(q.codes)
+        else:
+            bias, zeros = (
+                None if bias is None else torch.zeros_like(bias),
+                None if zeros is None else zeros.new_zeros(zeros.shape),
+            )
+        moved = QTensor(own_codes, q.scales, q.format, q.scale_layout)
+        parts.append(part._replace(weight=moved._set_parts(zeros, q.group_index, q.global_scale, q.origin), bias=bias))
+    biases, weight = _biases(parts), stack_matrices([part.weight for part in parts], codes)
     return _combined("stack", parts, weight, torch.stack(biases) if biases else None)
 
 
@@ -69,8 +94,11 @@ def join_rows(parts: Sequence[QTensor]) -> QTensor:
     )
 
 
-def stack_matrices(parts: Sequence[QTensor]) -> QTensor:
-    """Matrices of one shape as `[E, N, K]`. The group index is `[E, K]` if theirs differ."""
+def stack_matrices(parts: Sequence[QTensor], codes: Tensor | None = None) -> QTensor:
+    """Matrices of one shape as `[E, N, K]`, with a group index of `[E, K]` if theirs differ.
+
+    `codes` are theirs, if those are stacked already.
+    """
     parts = _alike("stack", parts)
     if len({part.format for part in parts}) > 1:
         parts = [in_rows_of(part, 1) for part in parts]
@@ -85,7 +113,7 @@ def stack_matrices(parts: Sequence[QTensor]) -> QTensor:
     global_scales = [part.global_scale for part in parts if part.global_scale is not None]
     scale_rows = 1 if all(scale.numel() == 1 for scale in global_scales) else rows
     return QTensor.from_codes(
-        torch.stack([part.codes for part in parts]),
+        torch.stack([part.codes for part in parts]) if codes is None else codes,
         torch.stack([part.scales for part in parts]),
         parts[0].format,
         torch.stack(zeros) if zeros else None,

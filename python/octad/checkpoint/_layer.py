@@ -1,6 +1,7 @@
 """One quantized layer of a checkpoint, which is read whole or in part."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from octad._qtensor import QTensor
 from octad._scheme import Scheme
 from octad.checkpoint._files import Entry, Files, Reader
 from octad.checkpoint._grid import Grid, check_dtype, grid_of, wrong_shape
-from octad.checkpoint._joining import Weights, fuse, stack, with_block
+from octad.checkpoint._joining import Weights, fuse, stack_as_read, with_block
 from octad.checkpoint._padding import padded, padded_tensor
 from octad.checkpoint._readers import E8M0_DTYPES, INPUT_SCALES, Module, read_parts
 from octad.checkpoint._sharding import Cut, Cuts, Span, as_span, as_spans
@@ -43,11 +44,11 @@ class Layer:
         if (bias := module.find("bias")) is not None:
             check_dtype(bias, FLOAT_DTYPES)
             self._bias = grid_of(bias, "er"[-len(self.shape[:-1]) :], self.shape[:-1])
-        self._input_scale = module.need(*INPUT_SCALES) if self.storage.takes_input_scale else None
-        if self._input_scale is not None:
-            check_dtype(self._input_scale, FLOAT_DTYPES)
-            if math.prod(self._input_scale.shape) not in (1, self.expert_count, self.expert_count * len(self._shares)):
-                raise wrong_shape(self._input_scale, list(self.shape[:-2]) or [1])
+        self.input_scale = module.need(*INPUT_SCALES) if self.storage.takes_input_scale else None
+        if self.input_scale is not None:
+            check_dtype(self.input_scale, FLOAT_DTYPES)
+            if math.prod(self.input_scale.shape) not in (1, self.expert_count, self.expert_count * len(self._shares)):
+                raise wrong_shape(self.input_scale, list(self.shape[:-2]) or [1])
         self.tensor_names = tuple(dict.fromkeys(module.used))
 
     @property
@@ -86,13 +87,11 @@ class Layer:
         with self._files.reader() as reader:
             has_index = any(self.is_reordered(reader, expert) for expert in chosen.indices)
 
-            def matrix(expert: int, spans: list[Span]) -> Weights:
-                return fuse([self.read_matrix(reader, expert, span, col_span, has_index) for span in spans])
+            def matrix(expert: int) -> Weights:
+                return fuse([self.read_matrix(reader, expert, span, col_span, has_index) for span in row_spans])
 
-            matrices = [matrix(expert, row_spans) for expert in chosen.indices]
-            if len(matrices) < chosen.size:
-                matrices += [emptied(matrices[0] if matrices else matrix(0, row_spans))] * (chosen.size - len(matrices))
-        weights = matrices[0] if len(self.shape) == 2 else stack(matrices)
+            weights = matrix(0) if len(self.shape) == 2 else stack_as_read(matrix, chosen)
+            weights = with_input_scale(weights, reader, [self])
         return weights if cols is None or self.adds_bias(col_span) else weights._replace(bias=None)
 
     def adds_bias(self, cols: Span) -> bool:
@@ -114,13 +113,13 @@ class Layer:
     def read_matrix(self, reader: Reader, expert: int, rows: Span, cols: Span, has_index: bool) -> Weights:
         """With `has_index` it gets a group index, even an idle one, and with that the scales of all groups."""
         weight = padded(self._weight(reader, expert, rows.indices, cols.indices, has_index), rows.size, cols.size)
-        bias = input_scale = None
+        bias = None
         if self._bias is not None:
             stored = self._bias.read(reader, expert, rows.indices, _ONE, self._bias.entry.dtype)
             bias = padded_tensor(stored.view(-1), [rows.size])
-        if self._input_scale is not None:
-            input_scale = self._of_expert(reader, self._input_scale, expert).float().max().view(1)
-        return Weights(weight, bias, None if has_index else self.activations, input_scale, self.storage.amax_cap)
+        if has_index or self.activations is None:
+            return Weights(weight, bias)
+        return Weights(weight, bias, self.activations, amax_cap=self.storage.amax_cap)
 
     def _weight(self, reader: Reader, expert: int, rows: range, cols: range, has_index: bool) -> QTensor:
         parts, format = self._parts, self.scheme.weights
@@ -172,32 +171,26 @@ class Layer:
             raise grid.entry.error(f"expected {expected}, got {int(others[0])}")
         return None
 
-    def _of_expert(self, reader: Reader, entry: Entry, expert: int) -> Tensor:
-        values = reader.read(entry).view(-1)
-        return values if values.numel() == 1 else values.view(self.expert_count, -1)[expert]
-
     def _spread(self, reader: Reader, entry: Entry, expert: int, rows: range) -> Tensor:
         """One scale as `[1, 1]`, or those of several fused parts as `[rows, 1]`."""
-        values, count = self._of_expert(reader, entry, expert), self.shape[-2]
+        values, count = reader.read(entry).view(-1), self.shape[-2]
+        values = values if values.numel() == 1 else values.view(self.expert_count, -1)[expert]
         values = values.view(torch.uint8) if values.dtype in E8M0_DTYPES else values
         if values.numel() == 1:
             return values.view(1, 1)
         if values.numel() != count and self.alternates:
             values = values.repeat(count // values.numel())
         elif values.numel() != count:
-            values = values.repeat_interleave(torch.tensor(self._shares) * (count // sum(self._shares)))
+            values = values.repeat_interleave(torch.tensor(self._shares, device="cpu") * (count // sum(self._shares)))
         return values[rows.start : rows.stop, None]
 
 
-def emptied(weights: Weights) -> Weights:
-    """Zeros in the same form, for an expert that is only padding."""
-    q = weights.weight
-    codes, zeros = (None if part is None else torch.zeros_like(part) for part in (q.codes, q.zeros))
-    assert codes is not None
-    weight = QTensor.from_codes(
-        codes, q.scales, q.format, zeros, group_index=q.group_index, global_scale=q.global_scale, origin=q.origin
-    )
-    return weights._replace(weight=weight, bias=None if weights.bias is None else torch.zeros_like(weights.bias))
+def with_input_scale(weights: Weights, reader: Reader, layers: Iterable[Layer]) -> Weights:
+    """The largest of all, so that it is the same whichever parts and experts a rank has."""
+    scales = [reader.read(layer.input_scale).float().max() for layer in layers if layer.input_scale is not None]
+    if not scales or weights.activations is None:
+        return weights
+    return weights._replace(input_scale=torch.stack(scales).max().view(1))
 
 
 def _blocks(indices: range, extent: int) -> tuple[range, int]:

@@ -8,11 +8,21 @@ FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj
 # An expert's gate, up and down projections.
 EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
+# The names under which q, k and v are stored one after another.
+FUSED_ATTENTION = ("qkv_proj", "c_attn", "W_pack")
+
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+
 _NORM = re.compile(r"(?:^|\.)(?:\w*norm(?:_?\d+|_f)?|ln_?\w*)$", re.IGNORECASE)
 _EMBEDDING = re.compile(r"(?:^|\.)(?:embed|embed_tokens\w*|embed_in|embed_positions|\w*embeddings?|wte|wpe)$")
 _ROUTER = re.compile(r"(?:^|\.)(?:gate|router|shared_expert_gate)$")
 _HEAD = re.compile(r"(?:^|\.)(?:lm_head|embed_out)$|^head$")
 _TOWER = re.compile(r"(?:^|\.)(?:vis(?:ion|ual)\w*|audio\w*|\w*projector)(?:\.|$)")
+
+
+def in_order(path: str) -> str:
+    """A key that sorts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), path)
 
 
 def is_norm(path: str) -> bool:

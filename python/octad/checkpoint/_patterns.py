@@ -1,24 +1,24 @@
 """The ways in which configs name modules."""
 
-import math
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from octad._extras import require_models_extra
 from octad.checkpoint._settings import Settings
 
 MAX_PATTERNS = 4096
-MAX_PATTERN_LENGTH = 2048
-MAX_REPEATS = 1000
+MAX_PATTERN_CHARACTERS = 1 << 18
 MAX_MATCH_SECONDS = 1.0
 
 # What each match adds to the time allowed: some ten times what an ordinary one takes.
 _SECONDS_PER_MATCH = 1e-4
 
 _WRAPPERS = re.compile(r"(?:(?:language_)?model\.)*")
-_LEAST_REPEATS = re.compile(r"\{(\d+)")
+_LEAST_REPEATS = re.compile(r"\{0*(\d{1,10})")
+# Flags and references to groups, which would mean something else within a longer pattern.
+_NOT_SELF_CONTAINED = re.compile(r"\(\?[^:=!]|\(\*|\\[\dg]")
 
 
 def bare(path: str) -> str:
@@ -56,43 +56,56 @@ class Patterns:
         self._seconds_left = MAX_MATCH_SECONDS
         if len(self._patterns) > MAX_PATTERNS:
             settings.refuse(key, f"at most {MAX_PATTERNS} patterns", len(self._patterns))
+        if sum(map(_unrolled_length, self._patterns)) > MAX_PATTERN_CHARACTERS:
+            limit = f"the limit of {MAX_PATTERN_CHARACTERS} characters"
+            raise settings.error(key, f"with counted repeats written out, its patterns are longer than {limit}")
         self._compiled = [self._compile(pattern) for pattern in self._patterns]
+        # Most paths match none of them, and a model may have 50,000 paths.
+        can_join = len(self._patterns) > 1 and not any(map(_NOT_SELF_CONTAINED.search, self._patterns))
+        self._any = self._compile("|".join(self._patterns)) if can_join else None
 
-    def first_match(self, names: Iterable[str]) -> int | None:
+    def first_match(self, names: Sequence[str]) -> int | None:
         """The place of the first pattern that matches one of `names`."""
         if not self._compiled:
             return None
-        names = list(names)
         # Time that is saved up stays under the limit, so that no later match can take longer than that.
         earned = _SECONDS_PER_MATCH * len(names) * len(self._compiled)
         deadline = time.thread_time() + min(self._seconds_left + earned, MAX_MATCH_SECONDS)
         try:
-            for place, compiled in enumerate(self._compiled):
-                match = compiled.fullmatch if self._is_whole else compiled.match
-                if any(match(name, timeout=max(deadline - time.thread_time(), 0)) for name in names):
-                    return place
+            if self._any is not None and not self._matches(self._any, names, deadline):
+                return None
+            return next((n for n, own in enumerate(self._compiled) if self._matches(own, names, deadline)), None)
         except (TimeoutError, MemoryError):
-            problem = f"matching {self._patterns[place]!r} takes longer than the limit of {MAX_MATCH_SECONDS:g} s"
+            problem = f"matching its patterns to {names[0]} takes longer than the limit of {MAX_MATCH_SECONDS:g} s"
             raise self._settings.error(self._key, problem) from None
         finally:
             self._seconds_left = deadline - time.thread_time()
-        return None
+
+    def _matches(self, compiled: Any, names: Sequence[str], deadline: float) -> bool:
+        match, seconds = compiled.fullmatch if self._is_whole else compiled.match, deadline - time.thread_time()
+        if seconds <= 0:
+            raise TimeoutError
+        return any(match(name, concurrent=False, timeout=seconds) for name in names)
 
     def _compile(self, pattern: str) -> Any:
         require_models_extra("a config with patterns", "regex")
         import regex
 
-        if len(pattern) > MAX_PATTERN_LENGTH:
-            self._settings.refuse(self._key, f"patterns of at most {MAX_PATTERN_LENGTH} characters", len(pattern))
-        # The engine unrolls counted repeats as it compiles, and verbose mode could hide them among spaces.
-        if math.prod(max(int(count), 1) for count in _LEAST_REPEATS.findall(pattern)) > MAX_REPEATS:
-            self._settings.refuse(self._key, f"counted repeats that multiply to at most {MAX_REPEATS}", pattern)
+        # In verbose mode, spaces could hide the count of a repeat.
         if re.search(r"\(\?\w*x", pattern):
             self._settings.refuse(self._key, "a pattern without the verbose flag", pattern)
         try:
-            return regex.compile(pattern)
-        except (regex.error, RecursionError, OverflowError, ValueError) as error:
+            return regex.compile(pattern, cache_pattern=False)
+        except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
             raise self._settings.error(self._key, f"{pattern!r} is not a regular expression: {error}") from error
+
+
+def _unrolled_length(pattern: str) -> int:
+    """At most this, and no more exact than the limit needs. The engine writes out counted repeats as it compiles."""
+    length = len(pattern)
+    for count in _LEAST_REPEATS.finditer(pattern):
+        length = min(length * max(int(count[1]), 1), MAX_PATTERN_CHARACTERS + 1)
+    return length
 
 
 class SkipList:

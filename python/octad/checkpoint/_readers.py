@@ -153,6 +153,9 @@ def _read_scaled(module: Module, storage: Storage) -> Parts:
     is_inverse = storage.layout == SCALED and format.block[1] > 0
     scales = module.need("scales" if "blocks" in module.tensors else SCALES[is_inverse], *SCALES)
     is_per_part = format.block[0] < 0 and not has_zeros(format) and _is_one_per_part(module, scales, shape)
+    if storage.has_open_block and not storage.is_static and not experts:
+        # A small layer has as few blocks as it has fused parts.
+        is_per_part &= list(scales.shape) != _layout.scales_shape(shape, with_block(format, _USUAL_BLOCK))
     storage = _by_scales(module, storage, scales, shape, is_per_part)
     format = storage.scheme.weights
     blocks = _layout.scales_shape(shape[-2:], format)

@@ -64,7 +64,7 @@ def _storage(group: Settings, stored_as: str) -> Storage | None:
 
 def _check_meaning(settings: Settings) -> None:
     """Refuses the settings under which the stored values are not simply the weights."""
-    settings.word("quantization_status", choices=("compressed", "frozen"))
+    settings.word("quantization_status", choices=("compressed", "frozen", "initialized"))
     # Sparse weights that are stored densely only have many zeros.
     settings.section("sparsity_config").word("format", choices=("dense",))
     if transforms := settings.section("transform_config").sections("config_groups"):
@@ -83,15 +83,19 @@ class CompressedTensors(Method):
             storage = _storage(group, stored_as)
             if storage is not None and group.word("format", default=stored_as) == "dense":
                 settings.refuse("format", "a compressed one for quantized weights", "dense")
-            for target in group.names("targets"):
+            # Early files describe the KV cache as a group that has only outputs.
+            for target in group.names("targets") if storage or not group.get("output_activations") else ():
                 if self._storages.setdefault(target, storage) != storage:
                     raise settings.error(f"config_groups.{name}", f"another group targets {target!r} too")
         self._targets = Targets(self._storages, settings, "config_groups")
         self._ignored = Targets(settings.names("ignore"), settings, "ignore")
 
     def storage(self, path: str) -> Storage | None:
-        target = self._targets.by_name(path) or self._targets.by_class(_class_of(path))
-        return None if target is None else self._storages[target]
+        """A path does not tell a class of the model's own, but that leaves no doubt if all groups agree."""
+        if (target := self._target(path)) is not None:
+            return self._storages[target]
+        storages = set(self._storages.values())
+        return storages.pop() if len(storages) == 1 else None
 
     def skips(self, path: str) -> bool:
         return bool(self._ignored.by_name(path) or self._ignored.by_class(_class_of(path))) or super().skips(path)
@@ -100,7 +104,10 @@ class CompressedTensors(Method):
         return not _paths.is_norm(path) and self._targets.by_name(path) is not None
 
     def covers(self, path: str) -> bool:
-        return super().covers(path) or _paths.is_embedding(path)
+        return (super().covers(path) or _paths.is_embedding(path)) and self._target(path) is not None
+
+    def _target(self, path: str) -> str | None:
+        return self._targets.by_name(path) or self._targets.by_class(_class_of(path))
 
 
 def _class_of(path: str) -> str:

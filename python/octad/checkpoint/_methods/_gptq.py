@@ -31,7 +31,7 @@ def _gptq_storage(settings: Settings) -> Storage:
         settings.word("checkpoint_format", "format", default="gptq", choices=("gptq", "gptq_v2")),
         # Zero points are always stored, so reading them is right for a file that does not say.
         is_symmetric=settings.flag("sym"),
-        has_act_order=settings.flag("desc_act"),
+        has_act_order=settings.flag("desc_act") and not settings.flag("static_groups"),
     )
 
 
@@ -71,7 +71,7 @@ class Gptq(Method):
 
     def covers(self, path: str) -> bool:
         is_listed = not self._suffixes or path.endswith(self._suffixes) or _paths.is_head(path)
-        return is_listed and super().covers(path)
+        return is_listed and not _paths.is_outside_text_model(path) and super().covers(path)
 
     def _override(self, path: str) -> Storage | None:
         place = self._patterns.first_match(spellings(path))
