@@ -12,14 +12,24 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from octad._layout import ceil_div
+from octad.checkpoint._config import CONFIG_FILE, SIDE_FILES
+from octad.checkpoint._files import INDEX_SUFFIX, WEIGHTS_FILE
 
 SHARD_BYTES = 2_000_000_000
 
-_CONFIG = "config.json"
-_INDEX = "model.safetensors.index.json"
+# malloc maps this much on its own, so only what is written takes memory, and all returns to the system.
+_CHUNK_BYTES = 64 * 2**20
+_ALIGNMENT_BYTES = 16
+_NO_ROOM = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+_STAGED_CONFIG = "config.part"
+_INDEX = WEIGHTS_FILE + INDEX_SUFFIX
 # They describe the weights beside them, and so do not outlive those.
-_SETTINGS = (_CONFIG, "hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+_SETTINGS = (CONFIG_FILE, *SIDE_FILES)
 _OWN_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ANY_WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx|onnx_data|tflite|npz)(\.index\.json)?", re.IGNORECASE
@@ -38,18 +48,18 @@ class FolderWriter:
         self._shard_bytes = shard_bytes
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes = 0
-        self._addresses: set[int] = set()
+        self._room = _NO_ROOM
         self._shard_of: dict[str, int] = {}
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """Puts `tensors`, from any device, into one shard. They must not change until the folder is whole."""
+        """Copies `tensors`, from any device, into one shard."""
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending and self._pending_bytes + size > self._shard_bytes:
             self._write_shard()
         for name, tensor in tensors.items():
             if name in self._shard_of:
                 raise ValueError(f"{name}: two tensors would be written under this name")
-            self._pending[name] = self._unshared(tensor)
+            self._pending[name] = self._copy_of(tensor)
             self._shard_of[name] = self.shard_count
         self._pending_bytes += size
         self.tensor_bytes += size
@@ -66,13 +76,15 @@ class FolderWriter:
             ):
                 shutil.copyfile(path, self.staging / path.name)
 
-    def _unshared(self, tensor: Tensor) -> Tensor:
-        """safetensors refuses tensors that overlap, and a view would keep all of its base in memory."""
-        tensor = tensor.detach().cpu().contiguous()
-        if tensor.untyped_storage().nbytes() != tensor.nbytes or tensor.data_ptr() in self._addresses:
-            tensor = tensor.clone()
-        self._addresses.add(tensor.data_ptr())
-        return tensor
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        """Side by side with the others. Left where they were made, they would pin as much freed memory between them."""
+        if tensor.nbytes >= len(self._room):
+            self._room = torch.empty(max(tensor.nbytes, _CHUNK_BYTES), dtype=torch.uint8, device="cpu")
+        # Not every type of one byte has a kernel that copies it.
+        source = tensor.detach().view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor.detach()
+        copy = self._room[: tensor.nbytes].view(source.dtype).view(source.shape).copy_(source)
+        self._room = self._room[ceil_div(tensor.nbytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES :]
+        return copy.view(tensor.dtype)
 
     def _part(self, shard: int) -> Path:
         """Under a name that no reader takes for weights."""
@@ -88,19 +100,19 @@ class FolderWriter:
         except SafetensorError as error:
             raise OSError(str(error)) from error
         _sync(path)
-        self._pending, self._pending_bytes, self._addresses = {}, 0, set()
+        self._pending, self._pending_bytes, self._room = {}, 0, _NO_ROOM
         self.shard_count += 1
 
     def _finish(self) -> None:
         if self.config is None:
             raise ValueError("a checkpoint needs a config")
         self._write_shard()
-        config = self.staging / "config.part"
+        config = self.staging / _STAGED_CONFIG
         _write_json(config, self.config)
         count = self.shard_count
         names = [f"model-{shard + 1:05}-of-{count:05}.safetensors" for shard in range(count)]
         if count == 1:
-            names = ["model.safetensors"]
+            names = [WEIGHTS_FILE]
         else:
             files = {name: names[shard] for name, shard in sorted(self._shard_of.items())}
             _write_json(self.staging / _INDEX, {"metadata": {"total_size": self.tensor_bytes}, "weight_map": files})
@@ -110,7 +122,6 @@ class FolderWriter:
             # safetensors makes files that only their owner can read.
             shutil.copymode(config, self._part(shard))
             self._part(shard).rename(self.staging / name)
-        config.rename(self.staging / _CONFIG)
         _sync(self.staging)
 
 
@@ -149,6 +160,7 @@ def write_folder(
             if exists:
                 _move_in(staging, destination, replace)
             else:
+                (staging / _STAGED_CONFIG).rename(staging / CONFIG_FILE)
                 staging.rename(destination)
             _sync(staging.parent)
         except OSError as error:
@@ -159,20 +171,23 @@ def write_folder(
 
 def _move_in(staging: Path, destination: Path, replace: bool) -> None:
     """The config is the first to leave and the last to arrive, so that no mixture of files looks like a checkpoint."""
-    new = sorted((path.name for path in staging.iterdir()), key=lambda name: name == _CONFIG)
-    present = sorted((path.name for path in destination.iterdir()), key=lambda name: name != _CONFIG)
+    new = [path.name for path in staging.iterdir() if path.name != _STAGED_CONFIG]
+    present = sorted((path.name for path in destination.iterdir()), key=lambda name: name != CONFIG_FILE)
     old = [name for name in present if name in new or name in _SETTINGS or _OWN_WEIGHTS.fullmatch(name)]
     if old and not replace:
         raise OSError(f"{old[0]} appeared in it meanwhile")
-    attic = staging / "replaced.part"
-    attic.mkdir()
+    # Beside `staging`, which is removed even if the old files cannot be put back.
+    attic = staging.with_name(f"{staging.name}.old")
     moves = [(destination / name, attic / name) for name in old]
     moves += [(staging / name, destination / name) for name in new]
     with contextlib.ExitStack() as undo:
-        for source, target in moves:
+        attic.mkdir()
+        undo.callback(attic.rmdir)
+        for source, target in [*moves, (staging / _STAGED_CONFIG, destination / CONFIG_FILE)]:
             source.rename(target)
             undo.callback(target.rename, source)
         undo.pop_all()
+    shutil.rmtree(attic, ignore_errors=True)
 
 
 class _Signals:

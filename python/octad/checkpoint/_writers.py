@@ -14,14 +14,14 @@ from octad._format import Format, has_e8m0_scales, has_zeros, holds_integers
 from octad._qtensor import QTensor
 from octad._quantize import quantize
 from octad._scheme import Scheme
+from octad.checkpoint import _paths
 
 FORMATS = (COMPRESSED_TENSORS, "gptq", "awq")
-EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+EXPERT_PARTS = _paths.EXPERT_NAMINGS[0]
 
 # The layers that servers join into one, under the name that they give it.
 FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
+    **_paths.FUSED,
     "w13": ("w1", "w3"),
     "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
@@ -183,16 +183,18 @@ class GptOssWriter(Writer):
 
     def stack(self, name: str, weight: QTensor) -> dict[str, Tensor]:
         """`name` ends in `gate_up_proj`, whose gate and up rows alternate, or `down_proj`. `weight` is `[E, N, K]`."""
-        experts, rows, cols = weight.shape
-        group = weight.format.block[1]
-        if weight.format != "mxfp4" or cols % group != 0:
-            refuse(self.method, name, "mxfp4 in whole groups", weight)
-        flat = QTensor.from_codes(weight.codes.flatten(0, 1), weight.scales.flatten(0, 1), weight.format)
-        stored = flat.to_checkpoint(COMPRESSED_TENSORS)
-        return {
-            f"{name}_blocks": stored["weight_packed"].view(experts, rows, cols // group, group // 2),
-            f"{name}_scales": stored["weight_scale"].view(experts, rows, cols // group),
-        }
+        return self.matrices(name, (_matrix_of(weight, expert) for expert in range(weight.shape[0])))
+
+    def matrices(self, name: str, weights: Iterable[QTensor]) -> dict[str, Tensor]:
+        """The same from one expert at a time."""
+        blocks, scales = [], []
+        for weight in weights:
+            if weight.format != "mxfp4" or weight.shape[1] % weight.format.block[1] != 0:
+                refuse(self.method, name, "mxfp4 in whole groups", weight)
+            stored = weight.to_checkpoint(COMPRESSED_TENSORS)
+            scales.append(stored["weight_scale"])
+            blocks.append(stored["weight_packed"].unflatten(1, (scales[-1].shape[1], -1)))
+        return {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(scales)}
 
     def _tensors(self, name: str, weight: QTensor, input_scale: Tensor | None) -> dict[str, Tensor]:
         refuse(self.method, name, "stacked experts", "a linear layer")
@@ -302,7 +304,7 @@ def _matrix_of(stack: QTensor, index: int) -> QTensor:
         one.scales[0],
         one.format,
         None if one.zeros is None else one.zeros[0],
-        group_index=one.group_index,
+        group_index=None if one.group_index is None else one.group_index.flatten(),
         global_scale=None if one.global_scale is None else one.global_scale.flatten(),
         origin=one.origin,
     )

@@ -1,5 +1,6 @@
 import typer
 
+from octad.cli._convert import dequantize, quantize
 from octad.cli._generate import generate
 from octad.cli._info import info
 
@@ -10,4 +11,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(quantize)
+app.command()(dequantize)
 app.command()(info)
