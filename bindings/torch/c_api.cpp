@@ -178,6 +178,7 @@ OCTAD_EXPORT Reply octad_explain_linear(int64_t gpu, int64_t tokens, int64_t row
 OCTAD_EXPORT Reply octad_check_experts(int64_t first_expert, int64_t experts, int64_t total_experts, double limit,
                                        double alpha) {
   return answer([&] {
+    ops::check_expert_count({"Experts", "gate_up"}, experts);
     ops::check_expert_range("Experts", first_expert, experts, total_experts);
     ops::check_gating("Experts", static_cast<float>(limit), static_cast<float>(alpha), 0);
     return "";

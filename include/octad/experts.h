@@ -33,7 +33,7 @@ struct PackedStack {
 /// The weights and biases of at most 4096 experts.
 struct ExpertStack {
   /// `[E, N, K]`: float16, bfloat16, or whatever `matmul` takes for each expert. As there, weight-only weights that
-  /// are not packed are packed into the workspace by each call.
+  /// are not packed are packed into the workspace by each call. A group index may be `[E, K]`.
   std::variant<TensorView, QuantizedView, PackedStack> weights{};
   /// `[E, N]`: float32, float16 or bfloat16.
   std::optional<TensorView> biases{};

@@ -58,6 +58,11 @@ ScaledMatrix ScaledStack::prepare(Device device, Scratch& scratch) const {
   return widened;
 }
 
+void check_expert_count(const Argument& argument, int64_t experts) {
+  if (experts <= kMostExperts) return;
+  argument.refuse("at most " + std::to_string(kMostExperts) + " experts", std::to_string(experts));
+}
+
 Device device_of(const ExpertStack& stack) {
   if (const auto* packed = std::get_if<PackedStack>(&stack.weights)) return packed->first.device;
   const auto* view = std::get_if<QuantizedView>(&stack.weights);
@@ -117,9 +122,7 @@ void StackOperand::read(const PackedStack& packed) {
 
 void StackOperand::read_shape(Shape shape) {
   if (shape.size() != shape_.size()) argument_.refuse("shape [E, N, K]", describe(shape));
-  if (shape[0] > kMostExperts) {
-    argument_.refuse("at most " + std::to_string(kMostExperts) + " experts", std::to_string(shape[0]));
-  }
+  check_expert_count(argument_, shape[0]);
   std::ranges::copy(shape, shape_.begin());
 }
 

@@ -18,6 +18,7 @@ namespace octad::ops {
 void grouped_matmul(const GroupedMatmulArgs& args, const Context& context, const WorkspaceSource& source);
 void experts(const ExpertsArgs& args, const Context& context, const WorkspaceSource& source);
 
+void check_expert_count(const Argument& argument, int64_t experts);
 void check_gating(std::string_view operation, float limit, float alpha, float up_offset);
 void check_expert_range(std::string_view operation, int64_t first_expert, int64_t experts, int64_t total_experts);
 

@@ -58,6 +58,7 @@ add_executable(octad_tests
   formats/tensor_view_test.cpp
   ops/bit_packing_test.cpp
   ops/convert_test.cpp
+  ops/experts_test.cpp
   ops/matmul_test.cpp
   ops/norm_test.cpp
   ops/packed_weights_test.cpp

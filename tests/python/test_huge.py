@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import mixtures
 import octad
 import operands
 import reference
@@ -107,3 +108,51 @@ def test_weights(gpu_backend, format, m):
         gpu_backend.assert_result(way, y[:, -128:], x, tail)
         assert not y[:, :-128].any()
     assert_same_bits(octad.nn.Linear(w).state_dict()["weight"][-128:], tail.codes)
+
+
+def stack_ending_in(tail, experts):
+    def longer(part):
+        return ending_in(part.flatten(1), experts).view(experts, *part.shape[1:])
+
+    if isinstance(tail, torch.Tensor):
+        return longer(tail)
+    return octad.QTensor.from_codes(longer(tail.codes), longer(tail.scales), tail.format)
+
+
+each_scheme = pytest.mark.parametrize("name", ["fp8-block", "int8", "mxfp4", "bfloat16"])
+
+
+@each_scheme
+def test_stacked_weights(gpu_backend, name):
+    # Even at 4 bits, the last expert's gate and up matrix starts beyond 2^31 bytes.
+    device, experts = gpu_backend.device, 1026 if name == "mxfp4" else 514
+    mixture = mixtures.Mixture(gpu_backend, name, 1, 2048, 1024, first_expert=experts - 1)
+    gate_up, down = (stack_ending_in(w, experts) for w in (mixture.gate_up, mixture.down))
+    x, weights = mixtures.tokens(70, 2048, device), torch.rand(70, 1, device=device) + 0.25
+    ids = torch.full((70, 1), experts - 1, device=device)
+    y = octad.grouped_matmul(x, gate_up, expert_ids=ids[:, 0])
+    mixtures.assert_grouped(gpu_backend, y, x, mixture.gate_up, 0 * ids)
+    mixture.layer = octad.nn.Experts(gate_up, down, mixture.activations)
+    for count in (1, 70):
+        mixture.check(x[:count], ids[:count], weights[:count])
+
+
+@each_scheme
+@pytest.mark.parametrize(("n", "k"), [(16, COLS), (COLS, 128)])
+def test_grouped_rows(gpu_backend, name, n, k):
+    device, (format, activations) = gpu_backend.device, mixtures.formats_of(name)
+    w, tail = mixtures.stack(2, n, k, format, device), operands.floats(16, k, device=device)
+    a, tail = (x if activations is None else octad.quantize(x, activations) for x in (ending_in(tail), tail))
+    y = octad.grouped_matmul(a, w, offsets=torch.tensor([ROWS - 200, ROWS - 100, ROWS], device=device))
+    mixtures.assert_grouped(gpu_backend, y[-16:], tail, w, torch.ones(16))
+
+
+@each_scheme
+@pytest.mark.parametrize(("hidden", "inner"), [(COLS, 128), (128, COLS)])
+def test_tokens_and_hidden_values_of_experts(gpu_backend, name, hidden, inner):
+    device = gpu_backend.device
+    mixture = mixtures.Mixture(gpu_backend, name, 2, hidden, inner)
+    tail, (ids, weights) = mixtures.tokens(16, hidden, device), mixtures.routing(ROWS, 2, 1, device)
+    y = mixture.layer(ending_in(tail), ids, weights)
+    mixture.assert_result(y[-16:], tail, ids[-16:], weights[-16:])
+    assert not y[:-16].any()
