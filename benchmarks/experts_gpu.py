@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -43,7 +43,9 @@ def random_weights(experts: int, n: int, k: int) -> Tensor:
     return torch.randn(experts, n, k, device="cuda", dtype=torch.bfloat16).mul_(k**-0.5)
 
 
-def grouped_contenders(w: octad.QTensor, rows: int, part: int | None) -> dict[str, Contender]:
+def grouped_contenders(
+    product: Callable[..., object], w: octad.QTensor, rows: int, part: int | None
+) -> dict[str, Contender]:
     experts, n, k = w.shape
     shape = (experts * rows,) if part is None else (experts, part)
     a = octad.quantize(torch.randn(*shape, k, device="cuda", dtype=torch.bfloat16), "e4m3:1x128", scale_layout="tma")
@@ -54,7 +56,7 @@ def grouped_contenders(w: octad.QTensor, rows: int, part: int | None) -> dict[st
     expected = a.dequantize().view(experts, -1, k)[-1, :rows] @ w.narrow(0, experts - 1, 1).dequantize()[0].T
 
     def ours() -> None:
-        octad.grouped_matmul(a, w, out=out, **grouping)
+        product(a, w, out=out, **grouping)
 
     calls = {"octad": ours}
     if find_spec("deep_gemm") is not None:
@@ -67,11 +69,11 @@ def grouped_contenders(w: octad.QTensor, rows: int, part: int | None) -> dict[st
     return {name: Contender(lambda _, call=call: (call(), last_rows)[1], 4, expected) for name, call in calls.items()}
 
 
-def time_grouped_products() -> None:
+def time_grouped_products(product: Callable[..., object] = octad.grouped_matmul) -> None:
     for experts, rows, part in GROUPINGS:
         for n, k in GROUPED_SHAPES:
             w = octad.quantize(random_weights(experts, n, k), "e4m3:128x128")
-            timings = measure(grouped_contenders(w, rows, part), "cuda")
+            timings = measure(grouped_contenders(product, w, rows, part), "cuda")
             times = ", ".join(f"{name} {timing.us:.1f} us" for name, timing in timings.items())
             print(f"{experts} x {rows} {'contiguous' if part is None else 'masked'}, {n}x{k}: {times}")
 

@@ -1,6 +1,5 @@
 """`sglang.srt.layers.amx_utils`: preparing a module for the CPU operators of `sgl_kernel`, which need no AMX here."""
 
-import enum
 import logging
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from octad.compat.sglang._errors import fail
 from octad.compat.sglang.sgl_kernel._cpu import PACKED_DTYPES, PANEL_COLS, PANEL_ROWS, convert_weight_packed
+from octad.compat.sglang.sgl_kernel._cpu_experts import CPUQuantMethod
 
 __all__ = [
     "CPUQuantMethod",
@@ -22,16 +22,6 @@ __all__ = [
 _logger = logging.getLogger(__name__)
 
 _Transposes = Sequence[Sequence[int] | None] | None
-
-
-class CPUQuantMethod(enum.IntEnum):
-    """The `moe_comp_method` of `fused_experts_cpu`, which runs the first three."""
-
-    UNQUANT = 0
-    INT8_W8A8 = 1
-    FP8_W8A16 = 2
-    INT4_W4A8 = 3
-    MXFP4 = 4
 
 
 def dim_is_supported(weight: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import octad
 from octad import QTensor
-from octad.compat.sglang._errors import refuses_with, require_dtype, require_rank
+from octad.compat.sglang._errors import fail, refuses_with, require_dtype, require_rank
 from octad.compat.sglang._operands import FP8, bare_scales, block_extents, in_blocks
 
 __all__ = [
@@ -19,6 +19,8 @@ __all__ = [
     "gemm_nt_f8f8bf16",
     "gemm_nt_mxfp8_f8f8bf16",
     "get_mn_major_tma_aligned_tensor",
+    "grouped_gemm_nt_f8f8bf16_contig",
+    "grouped_gemm_nt_f8f8bf16_masked",
 ]
 
 # Callers choose their paths by these. They are upstream's values on Hopper, and octad serves those paths everywhere.
@@ -41,6 +43,15 @@ def _operands(lhs: _Pair, rhs: _Pair, out: Tensor, recipe_a: _Recipe, recipe_b: 
     return in_blocks(lhs[0], lhs[1], *left), in_blocks(rhs[0], rhs[1], *right)
 
 
+def _as_hint(rows: int) -> int | None:
+    """None for a size that torch.compile keeps symbolic: it would compile a graph for each value."""
+    if not torch.compiler.is_compiling():
+        return rows
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # Slow, unless the compiler is loaded.
+
+    return rows if has_static_value(rows) else None
+
+
 @refuses_with(RuntimeError)
 def gemm_nt_f8f8bf16(lhs: _Pair, rhs: _Pair, out: Tensor) -> None:
     """`[M, K]` in groups of 128 by `[N, K]` in blocks of 128x128."""
@@ -51,6 +62,39 @@ def gemm_nt_f8f8bf16(lhs: _Pair, rhs: _Pair, out: Tensor) -> None:
 def gemm_nt_mxfp8_f8f8bf16(lhs: _Pair, rhs: _Pair, out: Tensor) -> None:
     """`[M, K]` by `[N, K]`, both in groups of 32."""
     octad.matmul(*_operands(lhs, rhs, out, _MX_GROUPS, _MX_GROUPS), out=out)
+
+
+@refuses_with(RuntimeError)
+def grouped_gemm_nt_f8f8bf16_contig(
+    lhs: _Pair,
+    rhs: _Pair,
+    out: Tensor,
+    m_indices: Tensor,
+    recipe_a: _Recipe | None = None,
+    recipe_b: _Recipe | None = None,
+) -> None:
+    """Row m of `[M, K]` by matrix `m_indices[m]` of `[E, N, K]`; -1 leaves it unwritten. Recipes are block shapes."""
+    a, w = _operands(lhs, rhs, out, recipe_a or _GROUPS, recipe_b or _BLOCKS)
+    octad.grouped_matmul(a, w, expert_ids=m_indices, out=out)
+
+
+@refuses_with(RuntimeError)
+def grouped_gemm_nt_f8f8bf16_masked(
+    lhs: _Pair,
+    rhs: _Pair,
+    out: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    overlap_args: object = None,
+    max_block_n: int = 256,
+    recipe_a: _Recipe | None = None,
+    recipe_b: _Recipe | None = None,
+) -> None:
+    """The first `masked_m[e]` rows of each matrix of `[E, M, K]` by that of `[E, N, K]`. `expected_m` is a hint."""
+    if overlap_args is not None:
+        fail("overlap_args", "None, since octad's kernels signal no finished tiles", "some", NotImplementedError)
+    a, w = _operands(lhs, rhs, out, recipe_a or _GROUPS, recipe_b or _BLOCKS)
+    octad.grouped_matmul(a, w, row_counts=masked_m, expected_rows=_as_hint(expected_m), out=out)
 
 
 @refuses_with(RuntimeError)

@@ -30,6 +30,7 @@ from octad.compat.sglang._ue8m0 import (
     transform_scale_ue8m0,
     transform_scale_ue8m0_inplace,
 )
+from octad.compat.sglang.sgl_kernel import bmm_fp8
 
 __all__ = [
     "_requant_weight_ue8m0",
@@ -37,6 +38,7 @@ __all__ = [
     "apply_fp8_linear",
     "block_quant_dequant",
     "block_quant_to_tensor_quant",
+    "bmm_fp8",
     "ceil_to_ue8m0",
     "channel_quant_to_tensor_quant",
     "cutlass_fp8_supported",

@@ -1,4 +1,4 @@
-"""The products that upstream takes from CUTLASS, with its limits on their operands."""
+"""The products that upstream takes from CUTLASS and cuBLAS, with its limits on their operands."""
 
 import torch
 from torch import Tensor
@@ -10,9 +10,10 @@ from octad.compat.sglang._errors import (
     refuses_with,
     require_dtype,
     require_multiple,
+    require_one_element,
     require_rank,
 )
-from octad.compat.sglang._operands import FP8, in_blocks, in_rows
+from octad.compat.sglang._operands import FP8, in_blocks, in_rows, under_one_scale
 
 
 def _check_operands(
@@ -69,3 +70,17 @@ def fp8_blockwise_scaled_mm(
     require_rank("scales_b", scales_b, 2, RuntimeError)
     a, w = in_blocks(mat_a, scales_a, 1, 128), in_blocks(mat_b.T, scales_b.T, 128, 128)
     return octad.matmul(a, w, out_dtype=out_dtype)
+
+
+@refuses_with(RuntimeError)
+def bmm_fp8(
+    A: Tensor, B: Tensor, A_scale: Tensor, B_scale: Tensor, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    """`[batch, M, K]` by `[batch, K, N]`, each under one scale."""
+    for name, codes, scale in (("A", A, A_scale), ("B", B, B_scale)):
+        require_rank(name, codes, 3, RuntimeError)
+        require_dtype(name, codes.dtype, (FP8,), RuntimeError)
+        require_one_element(f"{name}_scale", scale, RuntimeError)
+    rows = A.new_full(A.shape[:1], A.shape[1], dtype=torch.int32)
+    a, w = under_one_scale(A, A_scale), under_one_scale(B.mT, B_scale)
+    return octad.grouped_matmul(a, w, row_counts=rows, out_dtype=dtype if out is None else None, out=out)

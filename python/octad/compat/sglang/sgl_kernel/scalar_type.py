@@ -82,7 +82,7 @@ class ScalarType:
         """The lowest finite value."""
         if self.is_floating_point():
             return -self.max() - 2 * self.bias
-        return -(self.signed << self.mantissa) - self.bias
+        return (-(1 << self.mantissa) if self.signed else 0) - self.bias
 
     def is_signed(self) -> bool:
         return self.signed
