@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from octad._timing import REPEATS, Contender, Timing, copies_for, measure
+from octad._timing import REPEATS, ROTATED_BYTES, Contender, Timing, copies_for, measure
 
-__all__ = ["Contender", "Timing", "copies_for", "host_time", "keep_fastest", "measure"]
+__all__ = ["ROTATED_BYTES", "Contender", "Timing", "copies_for", "host_time", "keep_fastest", "measure"]
 
 
 def keep_fastest(timings: dict[str, Timing], *peers: str) -> dict[str, Timing]:
