@@ -95,7 +95,9 @@ def _shares_interface(module: torch.nn.Module) -> bool:
 def _halves(module: Any, stack: Tensor) -> Tensor:
     """`[E, 2I, ...]` as `[E, 2, I, ...]`."""
     inner = stack.shape[1] // 2
-    return stack.unflatten(1, (2, inner)) if module.is_concatenated else stack.unflatten(1, (inner, 2)).transpose(1, 2)
+    if module.is_concatenated:
+        return torch.unflatten(stack, 1, (2, inner))
+    return torch.unflatten(stack, 1, (inner, 2)).transpose(1, 2)
 
 
 def _gating(module: torch.nn.Module) -> dict[str, Any]:

@@ -31,27 +31,33 @@ def formats_of(name: str) -> tuple[str, str | None]:
 
 def stacked(matrices: list[QTensor]) -> QTensor:
     names = [name for name in ("zeros", "group_index", "global_scale") if getattr(matrices[0], name) is not None]
-    parts = {name: torch.stack([getattr(q, name) for q in matrices]) for name in ("codes", "scales", *names)}
+    parts = {}
+    for name in ("codes", "scales", *names):
+        each = [getattr(q, name) for q in matrices]
+        parts[name] = each[0].new_empty(len(each), *each[0].shape)
+        for index, part in enumerate(each):
+            parts[name][index] = part
     return QTensor.from_codes(format=matrices[0].format, **parts)
 
 
 def stack(experts: int, n: int, k: int, format: str, device: torch.device | str = "cpu") -> QTensor | Tensor:
     """Values of about 1."""
     if format in PLAIN:
-        return torch.randn(experts, n, k).to(device, getattr(torch, format))
+        return torch.randn(experts, n, k, device=device).to(getattr(torch, format))
     if "fnuz" in format:
         return stack(experts, n, k, format.replace("fnuz", ""), device).to(format=format)
     scale_dtype = torch.float32 if format.startswith(("e4m3", "int8")) else torch.float16
     options = {"scale_dtype": scale_dtype, "act_order": format.endswith("*")}
-    return stacked([weight_operands.random(n, k, format.rstrip("*"), **options) for _ in range(experts)]).to(device)
+    with torch.device(device):
+        return stacked([weight_operands.random(n, k, format.rstrip("*"), device, **options) for _ in range(experts)])
 
 
 def values(w: QTensor | Tensor) -> Tensor:
-    """In float64, on the CPU."""
+    """In float64, on its own device."""
     if isinstance(w, Tensor):
-        return w.detach().cpu().double()
+        return w.detach().double()
     if w.group_index is None or w.group_index.dim() == 1:
-        return weight_operands.values(w)
+        return weight_operands.values(w, w.codes.device)
     zeros = [None] * w.shape[0] if w.zeros is None else w.zeros
     parts = zip(w.codes, w.scales, zeros, w.group_index, strict=True)
     return torch.stack([values(QTensor.from_codes(c, s, w.format, z, group_index=i)) for c, s, z, i in parts])
@@ -79,10 +85,10 @@ def assert_grouped(
     elif isinstance(w, QTensor) and backend.device.type == "cuda":
         c = backend.weight_only_factor(a.dtype)
     assert y.device == backend.device
-    y, rows, ids = y.cpu().flatten(0, -2), values(a).flatten(0, -2), ids.cpu().flatten()
+    y, rows, ids = y.flatten(0, -2), values(a).flatten(0, -2), ids.to(y.device).flatten()
     for expert, matrix in enumerate(values(w)):
         own = ids == expert
-        reference.assert_within_bound(y[own], rows[own], matrix, None if bias is None else bias[expert].cpu(), c=c)
+        reference.assert_within_bound(y[own], rows[own], matrix, None if bias is None else bias[expert], c=c)
 
 
 def tokens(count: int, size: int, device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -119,9 +125,9 @@ class Mixture:
         return (values(a) @ w[expert].T + (0 if bias is None else values(bias[expert]))).to(x.dtype)
 
     def expected(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        x, ids, weights = x.cpu(), ids.cpu() - self.options.get("first_expert", 0), weights.cpu().double()
+        ids, weights = ids - self.options.get("first_expert", 0), weights.double()
         limit, alpha = self.options.get("limit", torch.inf), self.options.get("alpha")
-        gate_up, down, out = values(self.gate_up), values(self.down), torch.zeros(x.shape, dtype=torch.float64)
+        gate_up, down, out = values(self.gate_up), values(self.down), x.new_zeros(x.shape, dtype=torch.float64)
         for expert in range(len(down)):
             token, choice = (ids == expert).nonzero().unbind(1)
             gate, up = self._product(0, x[token], gate_up, expert).double().chunk(2, -1)
@@ -142,6 +148,9 @@ class Mixture:
             assert errors.norm() <= (0.02 + 0.06 / max(len(x), 1) ** 0.5) * sizes.norm()
         elif self.quantizes:
             bound += 0.01
+        elif isinstance(self.gate_up, QTensor) and x.is_cuda and x.dtype != torch.float32:
+            # A GPU may round decoded weights too, which raises the error of each product in this ratio.
+            bound *= reference.MAX_RELATIVE_L2_ROUNDED / reference.MAX_RELATIVE_L2
         bad = ~(errors <= bound * sizes)
         assert not bad.any(), f"tokens {bad.nonzero().flatten()[:8].tolist()} are off by {(errors / sizes)[bad][:8]}"
 

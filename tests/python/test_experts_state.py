@@ -200,6 +200,12 @@ def test_a_refused_load_changes_nothing():
     assert layer.load_state_dict({"other": 1}, strict=False).missing_keys == list(layer.state_dict())
 
 
+@pytest.mark.parametrize(("format", "part"), [("int4:1x32*", "group_index"), ("uint4:1x32", "zero_point")])
+def test_parts_without_room_are_never_dropped(format, part):
+    with pytest.raises(RuntimeError, match=part):
+        make("int4:1x32").load_state_dict(make(format).state_dict(), strict=False)
+
+
 def test_experts_whose_groups_need_different_room():
     gate_up, down = stacks("uint4:1x32*")
     down.group_index[1] = 0

@@ -65,11 +65,13 @@ def test_both_sides_of_each_tile_height(fast_backend, name, grouping):
 
 
 @pytest.mark.parametrize("name", [*SCHEMES, *PLAIN])
-@pytest.mark.parametrize("grouping", GROUPINGS)
-@pytest.mark.parametrize("expected_rows", [None, 1, 16, 64, 4096])
+@pytest.mark.parametrize(
+    ("grouping", "expected_rows"),
+    [("offsets", None), ("ids", 1), ("ends", 40), ("counts", 90), ("offsets", 90), ("ids", 4096), ("counts", 4096)],
+)
 def test_any_hint_on_wide_weights(gpu_backend, name, grouping, expected_rows):
     dtype = torch.float16 if name == "float16" else torch.bfloat16
-    check(gpu_backend, name, grouping, TILE_EDGES, 392, 656, dtype, expected_rows=expected_rows, has_bias=True)
+    check(gpu_backend, name, grouping, TILE_EDGES, 904, 656, dtype, expected_rows=expected_rows, has_bias=True)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -297,7 +299,7 @@ def test_compiles_as_one_graph(device, format):
 
 def test_an_index_for_each_matrix(device):
     w = stack(3, 8, 128, "uint4:1x32*", device)
-    exact = mixtures.values(w)
+    exact = mixtures.values(w).cpu()
     assert torch.equal(w.dequantize().cpu(), exact.float())
     assert torch.equal(w.narrow(0, 1, 2).narrow(2, 40, 50).dequantize().cpu(), exact[1:, :, 40:90].float())
     assert torch.equal(w.to(scale_dtype=torch.float32).dequantize().cpu(), exact.float())

@@ -49,18 +49,18 @@ def constant(n: int, k: int, scales: Tensor, **parts: object) -> QTensor:
     return QTensor.from_codes(codes, scales, "uint4:1x128", torch.full_like(scales, 8, dtype=torch.uint8), **parts)
 
 
-def values(q: QTensor) -> Tensor:
-    """In float64, on the CPU."""
+def values(q: QTensor, device: torch.device | str = "cpu") -> Tensor:
+    """In float64."""
     rows, cols = (
         (torch.arange(size) + origin) // extent if extent > 0 else torch.zeros(size, dtype=torch.int64)
         for size, origin, extent in zip(q.shape[-2:], q.origin, q.format.block, strict=True)
     )
-    cols = cols if q.group_index is None else q.group_index.cpu().long()
+    rows, cols = rows.to(device), cols.to(device) if q.group_index is None else q.group_index.to(device).long()
 
     def spread(grid: Tensor) -> Tensor:
-        return grid.cpu().double()[..., rows, :][..., cols]
+        return grid.to(device).double()[..., rows, :][..., cols]
 
-    levels = E2M1[q.codes.cpu().long()] if q.format.element == "e2m1" else q.codes.cpu().double()
+    levels = E2M1.to(device)[q.codes.to(device).long()] if q.format.element == "e2m1" else q.codes.to(device).double()
     levels = levels if q.zeros is None else levels - spread(q.zeros)
     scales = 2 ** (spread(q.scales) - 127) if q.scales.dtype == torch.uint8 else spread(q.scales)
-    return levels * scales * (1 if q.global_scale is None else q.global_scale.cpu().double())
+    return levels * scales * (1 if q.global_scale is None else q.global_scale.to(device).double())

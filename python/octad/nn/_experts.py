@@ -235,8 +235,13 @@ class Experts(torch.nn.Module):
             keys = [*stack.keys(), *([] if scale is None else [_state.INPUT_SCALE_KEY])]
             names = {key: _key_of(prefix + name, key) for key in keys}
             missing_keys.extend(each for each in names.values() if each not in rest)
+            tensors = {key: rest.pop(each) for key, each in names.items() if each in rest}
+            # Without `strict`, nobody would hear of a part that the layer has no room for, and that changes each value.
+            for key in (_state.GROUP_INDEX_KEY, _state.ZEROS_KEY):
+                if tensors and _key_of(prefix + name, key) in rest:
+                    tensors[key] = rest[_key_of(prefix + name, key)]
             try:
-                checked.append(_checked_state(stack, {key: rest.pop(n) for key, n in names.items() if n in rest}))
+                checked.append(_checked_state(stack, tensors))
             except ValueError as error:
                 error_msgs.append(f"{' and '.join(names.values())}: {error}")
         if len(checked) != len(_NAMES):

@@ -151,7 +151,7 @@ class PackedStack(Stack):
             _state.restored({key: tensor[expert] for key, tensor in tensors.items()}, self.packing)
             for expert in range(experts)
         )
-        parts = _gathered(map(_tensors_of, matrices), experts)
+        parts: dict[str, Any] = _gathered(map(_tensors_of, matrices), experts)
         return QTensor.from_codes(format=self.packing.format, origin=self.packing.origin, **parts)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PackedStack":
@@ -192,7 +192,7 @@ def _gathered(each: Iterable[dict[str, Tensor]], experts: int) -> dict[str, Tens
     stacks: dict[str, Tensor] = {}
     for expert, tensors in enumerate(each):
         for key, tensor in tensors.items():
-            if expert == 0:
+            if key not in stacks:
                 stacks[key] = tensor.new_empty(experts, *tensor.shape)
             stacks[key][expert] = tensor
     return stacks

@@ -15,6 +15,7 @@ from octad.nn._packing import Packing
 
 INPUT_SCALE_KEY = "input_scale"
 GROUP_INDEX_KEY = "weight_g_idx"
+ZEROS_KEY = "weight_zero_point"
 
 
 def own_scale(operation: str, argument: str, value: object, device: torch.device) -> Tensor:
@@ -30,7 +31,7 @@ def keys_of(packing: Packing) -> list[str]:
     format = packing.format
     optional = {
         "weight_shape": is_for_weights(format) and holds_integers(format),
-        "weight_zero_point": has_zeros(format),
+        ZEROS_KEY: has_zeros(format),
         GROUP_INDEX_KEY: packing.has_group_index,
         "weight_global_scale": format == "nvfp4",
     }
