@@ -42,14 +42,22 @@ def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | st
         for name in names:
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, new)
-        if hasattr(model, "save_pretrained"):
-            vars(model)["save_pretrained"] = _refuse_to_save
+        _guard_saving(model)
     return model
 
 
+def _guard_saving(model: torch.nn.Module) -> None:
+    """`save_pretrained` would write codes with no word of them in the config, and later load them as weights."""
+    if any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__):
+        from octad.integrations.transformers._saving import make_savable
+
+        make_savable(model)
+    elif hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+
+
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    """transformers would write codes with no word of them in the config, and later load them as weights."""
-    raise NotImplementedError("save_pretrained: octad cannot write a quantized checkpoint; save the state_dict()")
+    raise NotImplementedError("save_pretrained: octad writes only transformers models; save the state_dict()")
 
 
 def _quantized(old: torch.nn.Module, scheme: Scheme) -> torch.nn.Module:

@@ -107,14 +107,18 @@ def test_generate_is_greedy_whatever_the_checkpoint_asks_for(command, tiny_llama
     assert command(*arguments)[:2] == plain
 
 
-@pytest.mark.parametrize(("name", "blamed"), [("tokenizer_config.json", "tokenizer files"), ("config.json", "config")])
-def test_a_byte_order_mark_is_named_as_the_cause(command, tiny_llama, tmp_path, name, blamed):
-    path = shutil.copytree(tiny_llama, tmp_path / "model") / name
-    path.write_text(path.read_text(), encoding="utf-8-sig")
-    status, _, err = command("generate", path.parent, PROMPT, "--device", "cpu")
+def test_a_byte_order_mark_is_passed_over_or_named_as_the_cause(command, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    arguments = ["generate", folder, PROMPT, "--device", "cpu", "--max-tokens", 3]
+    results = [command(*arguments)]
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+        results.append(command(*arguments))
+    assert results[1][:2] == results[0][:2]
+    status, _, err = results[2]
     assert status == 1
     assert "BOM" in err
-    assert blamed in err
+    assert "tokenizer files" in err
 
 
 def test_missing_tokenizer_files_are_named(command, tiny_gpt2, tmp_path):

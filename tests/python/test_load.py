@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -42,15 +43,9 @@ def edit_tensors(folder, edit):
     save_file(edit({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
 
 
-def test_a_quantized_checkpoint_is_refused(folder):
-    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
-    with pytest.raises(ValueError, match=r"expected a checkpoint that is not quantized yet, .* 'gptq'"):
-        octad.load(folder)
-
-
 def test_scales_that_no_config_declares_are_not_dropped(folder):
     edit_tensors(folder, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
-    with pytest.raises(ValueError, match=r"not quantized yet, .* model\.layers\.0\.mlp\.up_proj\.weight_scale"):
+    with pytest.raises(ValueError, match=r"model\.layers\.0\.mlp\.up_proj\.weight_scale: no quantized layer uses"):
         octad.load(folder)
 
 
@@ -81,12 +76,16 @@ def test_the_checkpoints_code_does_not_run(folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_checkpoints_code_runs_on_request(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", list(sys.path))
+    code = "from transformers import LlamaForCausalLM\nclass Custom(LlamaForCausalLM):\n    pass\n"
+    (folder / "custom.py").write_text(code)
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "custom.Custom"})
+    assert type(octad.load(folder, device="cpu")).__name__ == "LlamaForCausalLM"
+    assert type(octad.load(folder, device="cpu", trust_remote_code=True)).__name__ == "Custom"
+
+
 def test_a_path_may_start_at_the_home_folder(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
     assert octad.load("~/model", device="cpu").name_or_path == str(folder)
-
-
-def test_saving_a_quantized_model_is_refused_before_anything_is_written(tiny_llama, tmp_path):
-    with pytest.raises(NotImplementedError, match="cannot write a quantized checkpoint"):
-        octad.load(tiny_llama, "fp8-block", "cpu").save_pretrained(tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()

@@ -1,17 +1,22 @@
 """`octad generate`."""
 
+import os
 import sys
 import time
 from typing import Annotated, Any
 
 import torch
+import torch.distributed as dist
 import typer
 
 import octad
 from octad._checks import one_of, refuse
 from octad._extras import require_models_extra
+from octad._load import PARALLEL_KINDS
 from octad._scheme import PRESETS
 from octad.cli._report import JsonOption, print_json, print_rows
+
+_Layer = octad.nn.Linear | octad.nn.Experts
 
 
 def generate(
@@ -25,34 +30,50 @@ def generate(
         str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. [default: the GPU if there is one]")
     ] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after this many new tokens.")] = 128,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="A", help="A LoRA adapter that PEFT saved: a folder or a Hub id.")
+    ] = None,
+    parallel: Annotated[
+        str | None,
+        typer.Option(metavar="P", help=f"How torchrun's ranks share it: {one_of(PARALLEL_KINDS)}. [default: tensor]"),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python files that come with the model.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Stream a greedy answer, then report memory, speed and kernels on stderr."""
+    """Stream a greedy answer, then report memory, speed and kernels on stderr. It also runs under torchrun."""
     require_models_extra("octad generate", "transformers")
     import transformers
 
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
+    if parallel is None and dist.is_torchelastic_launched():
+        parallel = "tensor"
+    is_quiet = parallel is not None and os.environ.get("RANK", "0") != "0"
+    if is_quiet or not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
 
-    network = octad.load(model, scheme, device)
+    network = octad.load(model, scheme, device, adapter=adapter, parallel=parallel, trust_remote_code=trust_remote_code)
     # The checkpoint's own settings may ask for sampling or penalties.
     settings = network.generation_config
     network.generation_config = transformers.GenerationConfig(
         bos_token_id=settings.bos_token_id, eos_token_id=settings.eos_token_id, pad_token_id=settings.pad_token_id
     )
-    tokenizer = _read_tokenizer(str(network.name_or_path))
+    tokenizer = _read_tokenizer(str(network.name_or_path), network.config, trust_remote_code)
     prompt_ids = _encode(tokenizer, prompt)
     room = _room_for_answer(network, len(prompt_ids), max_tokens)
-    printer = None if as_json else transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    answer_ids, rate = _decode_greedily(network, prompt_ids, room, printer)
+    printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    answer_ids, rate = _decode_greedily(network, prompt_ids, room, None if as_json or is_quiet else printer)
+    if is_quiet:
+        return
 
-    layers = [module for module in network.modules() if isinstance(module, octad.nn.Linear)]
-    quantized_bytes = sum(layer._packed.nbytes for layer in layers)
+    layers = [module for module in network.modules() if isinstance(module, _Layer)]
+    quantized_bytes = _packed_bytes(layers)
     report = {
         "model": model,
-        "scheme": scheme,
+        "scheme": scheme or getattr(network.config, "quantization_config", {}).get("quant_method"),
         "device": str(network.device),
+        "ranks": 1 if parallel is None else dist.get_world_size(),
         "text": tokenizer.decode(answer_ids, skip_special_tokens=True),
         "prompt_tokens": len(prompt_ids),
         "new_tokens": len(answer_ids),
@@ -86,11 +107,11 @@ class _Stopwatch:
             self.printer.end()
 
 
-def _read_tokenizer(source: str) -> Any:
+def _read_tokenizer(source: str, config: Any = None, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=trust_remote_code)
     except ValueError as error:
         refuse("generate", "MODEL", "tokenizer files that can be read", f"{source}: {error}")
     # Without any files, transformers makes up an empty tokenizer.
@@ -136,7 +157,14 @@ def _decode_greedily(network: Any, prompt_ids: list[int], limit: int, printer: A
     return output[0, len(prompt_ids) :].tolist(), rate
 
 
-def _kernel_names(layers: list[octad.nn.Linear], tokens: int) -> list[str]:
+def _packed_bytes(layers: list[_Layer]) -> int:
+    """Fused layers share their buffer."""
+    buffers = {layer._packed for layer in layers if isinstance(layer, octad.nn.Linear)}
+    buffers |= {stack.buffer for layer in layers if isinstance(layer, octad.nn.Experts) for stack in layer._stacks}
+    return sum(buffer.nbytes for buffer in buffers)
+
+
+def _kernel_names(layers: list[_Layer], tokens: int) -> list[str]:
     return sorted({octad.explain(layer, tokens).partition(":")[0] for layer in layers})
 
 
@@ -147,6 +175,8 @@ def _print_summary(report: dict[str, Any]) -> None:
         "speed": "too few tokens to tell" if rate is None else f"{rate:.1f} tokens/s",
         "kernels": "torch's: no layer is quantized",
     }
+    if report["ranks"] > 1:
+        rows["weights"] += f" for each of {report['ranks']} ranks"
     if report["quantized_layers"]:
         rows["weights"] += (
             f", of which {report['quantized_bytes'] / 1e6:.1f} MB in "

@@ -1,0 +1,1 @@
+"""octad inside other programs. Each package here imports the program that it serves."""

@@ -1,0 +1,84 @@
+"""The steps of `octad.load`."""
+
+import functools
+import json
+import os
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.distributed import ProcessGroup
+
+from octad._checks import refuse
+from octad._quantize_model import quantize_model
+from octad._scheme import Scheme
+from octad.checkpoint._checkpoint import Checkpoint
+from octad.checkpoint._hub import model_folder
+from octad.integrations.transformers import _fusing, _parallel
+from octad.integrations.transformers._cuts import Plan
+from octad.integrations.transformers._filling import Filler
+from octad.integrations.transformers._lora import load_adapter
+from octad.integrations.transformers._pretrained import read_model
+from octad.integrations.transformers._saving import make_savable
+
+
+def load_model(
+    source: Path | str,
+    scheme: Scheme | None,
+    device: torch.device,
+    *,
+    adapter: str | os.PathLike[str] | None,
+    parallel: str | None,
+    group: ProcessGroup | None,
+    fuse: bool,
+    trust_remote_code: bool,
+) -> Any:
+    shard = None if parallel is None else _parallel.join_ranks(device, group)
+    shard = shard if shard is not None and shard.ranks > 1 else None
+    folder = model_folder(source)
+    if not any(folder.glob("*.safetensors*")):
+        raise FileNotFoundError(f"{folder / 'model.safetensors'}: no such file, and pickled weights are never read")
+    checkpoint = Checkpoint(folder)
+    if checkpoint.layers and scheme is not None:
+        found = f"{source}, with quant_method {checkpoint.config.method!r}"
+        refuse("load", "path_or_hub_id", "a checkpoint that is not quantized yet, since there is a scheme", found)
+
+    filler = Filler(checkpoint, device=device, shard=shard, deals_experts=parallel == "expert")
+    # Remote code is fetched, and cached, under the repository's name.
+    place = str(source if trust_remote_code else folder)
+    read = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, place)
+    config = _read_config(checkpoint, place, trust_remote_code)
+    model, _ = read_model(read, config, filler, fuse=False, dtype="auto", trust_remote_code=trust_remote_code)
+    model.name_or_path = model.config.name_or_path = str(source)
+
+    plan = None if shard is None else filler.plan or Plan(model, shard)
+    if plan is not None and not (plan.layers or plan.experts):
+        refuse("load", "parallel", "a model whose attention or MLP can be cut", type(model).__name__)
+    first_experts = {} if plan is None else _parallel.deal_float_experts(model, plan)
+    # Quantized before it moves, so that the GPU never has to hold the float weights.
+    if scheme is not None:
+        quantize_model(model, scheme)
+    if plan is not None:
+        _parallel.distribute(model, plan, first_experts, group)
+        make_savable(model)  # Which refuses a share.
+    torch.nn.Module.to(model, device)
+    if fuse and (checkpoint.layers or scheme is not None):
+        _fusing.fuse(model)
+    if adapter is not None:
+        load_adapter(model, adapter)
+    if "peft" in sys.modules:
+        import_module("octad.integrations.transformers._peft")
+    return model
+
+
+def _read_config(checkpoint: Checkpoint, place: str, trust_remote_code: bool) -> Any:
+    """From a clean copy where that will do, since transformers cannot read a byte order mark."""
+    if trust_remote_code or "auto_map" in checkpoint.model_config or "model_type" not in checkpoint.model_config:
+        return transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
+    with tempfile.TemporaryDirectory() as clean:
+        (Path(clean) / "config.json").write_text(json.dumps(checkpoint.model_config))
+        return transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
