@@ -73,18 +73,18 @@ Activations::Activations(const RowKernels* kernels, const AnyProduct& product, c
       tokens_(rows.count),
       arena_(workspace),
       // A matrix register that starts at the last token reads on.
-      words_(arena_.take<Word>(round_up(count.words, kChunkWords) * tokens_ +
-                               (plan.method == Method::kMatrix ? kMatrixSide * kChunkWords : 0))),
-      segments_(arena_.take<Segment>(count.segments)),
-      factors_(arena_.take<float>(tokens_)),
-      token_scales_(arena_.take<TokenScale>(
-          multiplier_.operand != DType::kFloat32 ? count.segments * segment_groups_ * tokens_ : 0)),
-      spill_starts_(arena_.take<int32_t>(spills_per_word_ != 0 ? count.segments * (tokens_ + 1) : 0)),
-      spills_(arena_.take<Spill>(count.words * spills_per_word_ * tokens_)) {}
+      words_(take_array<Word>(arena_, round_up(count.words, kChunkWords) * tokens_ +
+                                          (plan.method == Method::kMatrix ? kMatrixSide * kChunkWords : 0))),
+      segments_(take_array<Segment>(arena_, count.segments)),
+      factors_(take_array<float>(arena_, tokens_)),
+      token_scales_(take_array<TokenScale>(
+          arena_, multiplier_.operand != DType::kFloat32 ? count.segments * segment_groups_ * tokens_ : 0)),
+      spill_starts_(take_array<int32_t>(arena_, spills_per_word_ != 0 ? count.segments * (tokens_ + 1) : 0)),
+      spills_(take_array<Spill>(arena_, count.words * spills_per_word_ * tokens_)) {}
 
 size_t Activations::workspace_bytes(const AnyProduct& product, const Plan& plan) {
   const Rows rows{0, plan.pass_tokens};
-  return Activations(nullptr, product, plan, rows, nullptr, cut_segments(product, plan, nullptr)).arena_.taken_bytes();
+  return Activations(nullptr, product, plan, rows, nullptr, cut_segments(product, plan, nullptr)).arena_.used_bytes();
 }
 
 Activations::Activations(const RowKernels& kernels, const AnyProduct& product, const Plan& plan, const Rows& rows,

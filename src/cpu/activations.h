@@ -6,11 +6,11 @@
 #include <span>
 
 #include "cpu/any_product.h"
-#include "cpu/arena.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/plan.h"
 #include "cpu/segments.h"
+#include "formats/arena.h"
 
 namespace octad::cpu {
 

@@ -7,11 +7,11 @@
 //   add up each token's results       in the order of its choices
 #include <algorithm>
 
-#include "cpu/arena.h"
 #include "cpu/backend.h"
 #include "cpu/expert_products.h"
 #include "cpu/parallel.h"
 #include "cpu/views.h"
+#include "formats/arena.h"
 
 namespace octad::cpu {
 namespace {
@@ -65,18 +65,18 @@ class Call {
         routing_(layer.routing),
         pairs_(routing_.tokens() * routing_.top_k()),
         arena_(context.workspace),
-        ends_(arena_.take<int32_t>(routing_.experts)),
-        tokens_of_places_(arena_.take<int32_t>(pairs_)),
-        places_of_pairs_(arena_.take<int32_t>(pairs_)),
+        ends_(take_array<int32_t>(arena_, routing_.experts)),
+        tokens_of_places_(take_array<int32_t>(arena_, pairs_)),
+        places_of_pairs_(take_array<int32_t>(arena_, pairs_)),
         gate_up_(layer.gate_up, layer.x, pairs_, arena_),
         hidden_(window(gate_up_.out(), 0, 0, pairs_, layer.down.w.k())),
         down_(layer.down, hidden_, pairs_, arena_),
         rest_(context) {
-    rest_.workspace = arena_.take<char>(0);
+    rest_.workspace = arena_.rest();
   }
 
   [[nodiscard]] size_t workspace_bytes() const {
-    return arena_.taken_bytes() +
+    return arena_.used_bytes() +
            std::max(gate_up_.products(isa_, rest_).workspace_bytes(), down_.products(isa_, rest_).workspace_bytes());
   }
 

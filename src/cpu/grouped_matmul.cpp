@@ -1,9 +1,10 @@
 // A grouped product finds each expert's rows. Those that come with ids are sorted, so any order is as fast.
 #include <algorithm>
 
-#include "cpu/arena.h"
 #include "cpu/backend.h"
 #include "cpu/expert_products.h"
+#include "cpu/views.h"
+#include "formats/arena.h"
 
 namespace octad::cpu {
 namespace {
@@ -12,13 +13,13 @@ class Call {
  public:
   Call(Isa isa, const GroupedProduct& product, const Context& context)
       : groups_(product.groups), products_(isa, product, groups_.rows, context), arena_(context.workspace) {
-    arena_.take<char>(static_cast<int64_t>(products_.workspace_bytes()));
+    arena_.take(static_cast<int64_t>(products_.workspace_bytes()));
     if (groups_.grouping != Grouping::kIds) return;
-    ends_ = arena_.take<int32_t>(groups_.experts);
-    sorted_rows_ = arena_.take<int32_t>(groups_.rows);
+    ends_ = take_array<int32_t>(arena_, groups_.experts);
+    sorted_rows_ = take_array<int32_t>(arena_, groups_.rows);
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return arena_.taken_bytes(); }
+  [[nodiscard]] size_t workspace_bytes() const { return arena_.used_bytes(); }
 
   void run() { groups_.grouping == Grouping::kIds ? run_by_ids() : run_by_ranges(); }
 

@@ -4,9 +4,15 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "formats/arena.h"
 #include "formats/operands.h"
 
 namespace octad::cpu {
+
+template <class T>
+T* take_array(Arena& arena, int64_t count) {
+  return arena.take<T>(count * int64_t{sizeof(T)});
+}
 
 inline void* address(const Matrix& matrix, int64_t row, int64_t col) {
   return static_cast<char*>(matrix.data) + (row * matrix.row_stride + col * matrix.col_stride) * matrix.element_bytes();
