@@ -139,15 +139,6 @@ struct Fixing {
   uint16_t token;
 };
 
-/// The packed scales and zero points of some groups of a panel. `zeros` may be null. There are no more
-/// than a chunk of fixed point can have.
-struct PanelGroups {
-  const uint8_t* scales;
-  const uint8_t* zeros;
-  DType dtype;
-  int count;
-};
-
 /// The rows, and the most tokens, of one call of a dot kernel.
 constexpr int kDotRows = 4;
 constexpr int kMaxDotTokens = 6;
@@ -165,8 +156,9 @@ struct DotTile {
   int64_t scale_stride;
   /// `[segments, tokens]`.
   const TokenScale* token_scales;
-  /// `[tokens, kSumsStride]`.
+  /// `[tokens, kSumsStride]`, in which the rows lie that far apart.
   float* sums;
+  int64_t row_step;
   int64_t cols;
   int64_t prefetch_offset_bytes;
 };
@@ -254,8 +246,10 @@ struct Kernels {
   /// them is E4M3's NaN.
   bool (*interleave)(const uint8_t* rows, int64_t row_stride, int cols, uint8_t* panel);
 
-  /// Writes a group every `kSumsStride` elements.
-  void (*widen_groups)(const PanelGroups& groups, float* scales, uint32_t* zeros);
+  /// Takes the scales and any zero points of `count` groups of a panel, which are no more than a chunk of fixed point
+  /// can have, and writes a group every `kSumsStride` elements.
+  void (*widen_groups)(const uint8_t* packed_scales, const uint8_t* packed_zeros, DType dtype, int count, float* scales,
+                       uint32_t* zeros);
 
   Multipliers multipliers;
 };

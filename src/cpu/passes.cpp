@@ -48,7 +48,7 @@ class Worker {
     if (multiplier_.operand == DType::kInt8) std::fill_n(carried_, tokens_ * kSumsStride, 0);
     weights_.start_task(first_panel, panels_);
     if (plan_.method == Method::kDot) {
-      dot_panel();
+      dot_rows();
     } else {
       for (const Segment& segment : activations_.segments()) multiply_segment(segment);
     }
@@ -59,15 +59,15 @@ class Worker {
  private:
   void multiply_segment(const Segment& segment) {
     weights_.move_to(segment);
-    // Integer spills must be in before a run ends. Those of fixed point wait until the codes have arrived in L1.
-    const bool spills_last = multiplier_.operand == kFixedPoint;
-    if (multiplier_.add_spills != nullptr && !spills_last) add_spills(segment);
+    // Spills wait until the codes have arrived in L1, except that integer ones must be in before a run ends.
+    const bool spills_first = multiplier_.operand != kFixedPoint && segment.ends_run;
+    if (multiplier_.add_spills != nullptr && spills_first) add_spills(segment);
     for (int panel = 0; panel < panels_; panel += plan_.tile_panels) {
       Tile tile;
       describe(segment, panel, tile);
       multiply_tile(tile);
     }
-    if (spills_last) add_spills(segment);
+    if (multiplier_.add_spills != nullptr && !spills_first) add_spills(segment);
   }
 
   OCTAD_INLINE void describe(const Segment& segment, int panel, Tile& tile) {
@@ -85,6 +85,8 @@ class Worker {
     if (spills.begin == spills.end) return;
     Tile tile;
     describe(segment, 0, tile);
+    if constexpr (std::is_same_v<Weights, TaskGroups>)
+      tile.prefetch_offset_bytes = weights_.prefetch_offset_after(segment);
     multiplier_.add_spills(tile, spills);
   }
 
@@ -107,17 +109,22 @@ class Worker {
     }
   }
 
-  void dot_panel() {
+  // Each slot of the kernel goes down its own part of the rows: memory is fastest with several long streams.
+  void dot_rows() {
     const Matrix& codes = w_.values;
     const int64_t first_row = first_panel_ * kPanelRows;
     DotTile tile = activations_.dot_tile();
     tile.scale_stride = w_.scales.col_stride;
     tile.cols = codes.cols;
-    tile.prefetch_offset_bytes = kDotRows * codes.row_stride * codes.element_bytes();
+    const int64_t rows = std::min<int64_t>(panels_ * kPanelRows, codes.rows - first_row);
+    tile.row_step = ceil_div(rows, kDotRows);
     bool saw_nan = false;
-    for (int done = 0; done < kPanelRows && first_row + done < codes.rows; done += kDotRows) {
+    for (int64_t done = 0; done < tile.row_step; ++done) {
+      // The next row, or after the last one the first that the next task has in this slot.
+      const int64_t rows_ahead = done + 1 < tile.row_step ? 1 : rows - done;
+      tile.prefetch_offset_bytes = rows_ahead * codes.row_stride * codes.element_bytes();
       for (int slot = 0; slot < kDotRows; ++slot) {
-        const int64_t row = std::min(first_row + done + slot, codes.rows - 1);
+        const int64_t row = std::min(first_row + done + slot * tile.row_step, codes.rows - 1);
         tile.codes[slot] = static_cast<const uint8_t*>(address(codes, row, 0));
         tile.scales[slot] = w_.scale_at(row, 0);
       }

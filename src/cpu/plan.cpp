@@ -78,7 +78,7 @@ Plan make_plan(const Choices& choices, const Product& product, int64_t rows, boo
   // Integer sums are exact in any order.
   const bool may_reorder = !batch_invariant || sums_integers(product);
   if (may_reorder && tokens <= vector->dot_tokens && suits_dot_products(product)) {
-    return {vector, Method::kDot, 1, tokens, tokens, 1, 1};
+    return {vector, Method::kDot, 1, tokens, tokens, kMaxTilePanels, 1};
   }
   if (tokens <= vector->streaming_tokens) {
     const int panels = vector->streaming[tokens - 1].panels;

@@ -47,13 +47,17 @@ void TaskGroups::load_groups(int first_group) {
   const int64_t ahead = is_last ? plan_.task_panels * layout_.groups * kPanelRows - first : size;
   const int64_t next_size = std::min<int64_t>(kLoadedGroups, layout_.groups) * kPanelRows;
   const int scale_bytes = layout_.w.scale_bytes();
+  // Memory would stand idle while a panel's scales are widened, so it gets a start on what the kernel fetches next.
+  constexpr int64_t kHeadStartBytes = 2 * int64_t{kCacheLineBytes};
+  const int64_t codes_ahead = ahead_of((int64_t{first_group} << group_shift_) * col_bytes_);
   for (int slot = 0; slot < plan_.task_panels; ++slot) {
     const int64_t panel = first_panel_ + (slot < panels_ ? slot : 0);
     const uint8_t* scales = static_cast<const uint8_t*>(layout_.scales(panel).data) + first * scale_bytes;
     const uint8_t* zeros = layout_.w.has_zeros ? layout_.zeros(panel) + first : nullptr;
     prefetch_ahead(scales, next_size * scale_bytes, ahead * scale_bytes);
     if (zeros != nullptr) prefetch_ahead(zeros, next_size, ahead);
-    kernels_.widen_groups({scales, zeros, layout_.w.scale_dtype, count}, scales_[0] + slot * kPanelRows,
+    for (const uint8_t* codes : codes_) prefetch_ahead(codes, kHeadStartBytes, codes_ahead + slot * kHeadStartBytes);
+    kernels_.widen_groups(scales, zeros, layout_.w.scale_dtype, count, scales_[0] + slot * kPanelRows,
                           zeros_[0] + slot * kPanelRows);
   }
 }

@@ -29,9 +29,12 @@ class TaskGroups {
     tile.zeros = zeros_[group_of(segment) - first_group_] + panel * kPanelRows;
     tile.depth = segment.depth;
     tile.group_cols = group_cols_;
-    // Further along the panel, or after its end in the one that the next task has in this place.
-    const bool is_near_end = offset + kPrefetchBytes >= layout_.panel_bytes;
-    tile.prefetch_offset_bytes = kPrefetchBytes + (is_near_end ? (plan_.task_panels - 1) * layout_.panel_bytes : 0);
+    tile.prefetch_offset_bytes = ahead_of(offset) - offset;
+  }
+
+  /// For work that follows a segment, and starts on what the next one would fetch.
+  [[nodiscard]] int64_t prefetch_offset_after(const Segment& segment) const {
+    return ahead_of((segment.col + segment.depth) * col_bytes_) - segment.col * col_bytes_;
   }
 
   [[nodiscard]] RowMask nan_rows(int panel) const { return layout_.nan_rows()[first_panel_ + panel]; }
@@ -45,6 +48,12 @@ class TaskGroups {
   static constexpr int64_t kPrefetchBytes = 2048;
 
   [[nodiscard]] int group_of(const Segment& segment) const { return segment.col >> group_shift_; }
+  // Further along the panel, or after its end in the one that the next task has in this place.
+  [[nodiscard]] int64_t ahead_of(int64_t byte) const {
+    const bool is_near_end = byte + kPrefetchBytes >= layout_.panel_bytes;
+    return byte + kPrefetchBytes + (is_near_end ? (plan_.task_panels - 1) * layout_.panel_bytes : 0);
+  }
+
   void load_groups(int first_group);
 
   const Kernels& kernels_;

@@ -61,7 +61,18 @@ void TaskWeights::find_scales() {
   for (int row = 1; row < rows && !rows_share_scales_; ++row) first_scales_[row] = first_scale(row);
 }
 
+// One for each row, side by side already.
+void TaskWeights::load_row_scales() {
+  const int64_t rows = int64_t{plan_.task_panels} * kPanelRows;
+  const Matrix own = transposed(window(w_.scales, first_panel_ * kPanelRows, 0, rows, 1));
+  std::fill(std::copy_n(own.at<float>(0, 0), own.cols, scales_[0]), scales_[0] + rows, 0.0f);
+  prefetch_rows(transposed(window(w_.scales, first_panel_ * kPanelRows + own.cols, 0, rows, 1)), 0, 1);
+  first_block_ = 0;
+  end_block_ = 1;
+}
+
 void TaskWeights::load_scales(int first_block) {
+  if (w_.block_rows == 1 && w_.scales.cols == 1 && w_.scales.row_stride == 1) return load_row_scales();
   if (first_block == 0) find_scales();
   const int64_t stride = w_.scales.col_stride;
   const int64_t offset = first_block * stride;

@@ -52,6 +52,7 @@ class TaskWeights {
   void gather_codes(const Segment& segment);
   [[nodiscard]] int64_t gathered_prefetch_offset(int panel) const;
   void find_scales();
+  void load_row_scales();
   void load_scales(int first_block);
 
   const Kernels& kernels_;

@@ -1,4 +1,5 @@
 // Weight-only products with `vpmaddwd`.
+#include "cpu/avx2/byte_limbs.h"
 #include "cpu/avx2/vector.h"
 #include "cpu/kernels/fixed_point.h"
 
@@ -23,8 +24,20 @@ struct Tiling {
   static constexpr int kBlockedTokens = 6;
 };
 
+template <Coding kCoding>
+consteval TileKernel lone_token_kernel() {
+  constexpr auto kWordKernel = &kernels::multiply_groups<kernels::PairDecoder<Pairs, kCoding, kMaxTilePanels>, 1>;
+  return {ByteLimbs<kCoding, kWordKernel>::multiply, kMaxTilePanels};
+}
+
 }  // namespace
 
-constinit const LevelMultipliers kLevels = kernels::make_pair_multipliers<Pairs, Tiling>("vpmaddwd", 32);
+constinit const LevelMultipliers kLevels = []() consteval {
+  LevelMultipliers table = kernels::make_pair_multipliers<Pairs, Tiling>("vpmaddwd", 32);
+  table.uint4.streaming[0] = lone_token_kernel<Coding::kUInt4>();
+  table.e2m1.streaming[0] = lone_token_kernel<Coding::kE2M1>();
+  return table;
+}
+();
 
 }  // namespace octad::cpu::avx2

@@ -36,7 +36,7 @@ class SubnormalDecoder {
 
   OCTAD_INLINE SubnormalDecoder(const Tile& tile, Scratch& /*scratch*/) : tile_(tile) {}
 
-  OCTAD_INLINE void advance(int64_t k) const { kernels::prefetch_codes<kPanels>(tile_, k); }
+  OCTAD_INLINE void advance(int64_t k) const { kernels::prefetch_codes<kPanels>(tile_, k * kPanelRows); }
 
   [[nodiscard]] OCTAD_INLINE Vector::Floats load(int64_t k, int step, int vector) const {
     const auto pairs = kernels::load_as<__m256i>(tile_.codes[vector / 2] + (k + step / 2 * 2) * kPanelRows);

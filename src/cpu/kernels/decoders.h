@@ -40,12 +40,13 @@ OCTAD_INLINE void stage_e4m3(const uint8_t* codes, StagedLine& line) {
   keep_in_memory(line);
 }
 
+/// The line of each panel that is as far ahead of this byte as the tile says.
 template <int kPanels>
-OCTAD_INLINE void prefetch_codes(const Tile& tile, int64_t k) {
+OCTAD_INLINE void prefetch_codes(const Tile& tile, int64_t byte) {
+  int64_t ahead = byte + tile.prefetch_offset_bytes;
+  asm("" : "+r"(ahead));  // One index for all panels, where the compiler would work out an address for each.
   OCTAD_UNROLL
-  for (int panel = 0; panel < kPanels; ++panel) {
-    prefetch<CacheLevel::kL2>(tile.codes[panel] + k * kPanelRows, tile.prefetch_offset_bytes);
-  }
+  for (int panel = 0; panel < kPanels; ++panel) prefetch<CacheLevel::kL2>(tile.codes[panel], ahead);
 }
 
 /// FP8 codes in panel order. Each line is staged one round before it is used, so that no load waits for its store.
@@ -61,7 +62,7 @@ class Fp8Decoder {
   }
 
   OCTAD_INLINE void advance(int64_t k) {
-    prefetch_codes<kPanels>(tile_, k);
+    prefetch_codes<kPanels>(tile_, k * kPanelRows);
     exchange(now_, next_);
     if (k + kLineCols < tile_.depth) stage(k + kLineCols);
   }
@@ -96,8 +97,8 @@ struct Halves {
     OCTAD_INLINE Decoder(const Tile& tile, Scratch& /*scratch*/) : tile_(tile) {}
 
     OCTAD_INLINE void advance(int64_t k) const {
-      prefetch_codes<kPanels>(tile_, 2 * k);
-      prefetch_codes<kPanels>(tile_, 2 * k + kLineCols);
+      prefetch_codes<kPanels>(tile_, 2 * k * kPanelRows);
+      prefetch_codes<kPanels>(tile_, 2 * k * kPanelRows + kCacheLineBytes);
     }
 
     [[nodiscard]] OCTAD_INLINE typename V::Floats load(int64_t k, int step, int vector) const {
@@ -119,7 +120,7 @@ class Int8Lines {
 
   OCTAD_INLINE Int8Lines(const Tile& tile, Scratch& /*scratch*/) : tile_(tile) {}
 
-  OCTAD_INLINE void advance(int64_t k) const { prefetch_codes<kPanels>(tile_, k); }
+  OCTAD_INLINE void advance(int64_t k) const { prefetch_codes<kPanels>(tile_, k * kPanelRows); }
 
   [[nodiscard]] OCTAD_INLINE typename V::Bits codes(int64_t k, int vector) const {
     const int row = vector * V::kLanes;

@@ -58,7 +58,8 @@ bool float_dot(const DotTile& shared_tile) {
     keep_in_memory(running);
   }
   for (int t = 0; t < kTokens; ++t) {
-    for (int row = 0; row < kDotRows; ++row) tile.sums[t * kSumsStride + row] = V::reduce_add(V::load(running[t][row]));
+    for (int row = 0; row < kDotRows; ++row)
+      tile.sums[t * kSumsStride + row * tile.row_step] = V::reduce_add(V::load(running[t][row]));
   }
   return decoder.saw_nan();
 }
@@ -109,7 +110,9 @@ bool integer_dot(const DotTile& shared_tile) {
       }
     }
   }
-  for (int t = 0; t < kTokens; ++t) memcpy(tile.sums + t * kSumsStride, running[t], sizeof running[t]);
+  for (int t = 0; t < kTokens; ++t) {
+    for (int row = 0; row < kDotRows; ++row) tile.sums[t * kSumsStride + row * tile.row_step] = running[t][row];
+  }
   return false;
 }
 

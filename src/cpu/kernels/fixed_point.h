@@ -15,6 +15,9 @@ namespace octad::cpu::kernels {
 constexpr int kLimbBits = 15;
 static_assert(int64_t{kFixedPointCols} * 255 << kLimbBits <= int64_t{1} << 31, "a segment's sum fits in int32");
 
+/// Two signed bytes make no larger number.
+constexpr int kLargestLimb = 127 * 256 + 127;
+
 /// The power of two that the first limb counts.
 template <class V>
 OCTAD_INLINE int unit_exponent(const float* values, int count) {
@@ -52,9 +55,12 @@ OCTAD_INLINE void write_limbs(const Fixing fixing, uint16_t* is_spilled) {
     for (const int64_t end = i + fixing.group_cols; i < end && i < fixing.count; i += V::kLanes) {
       const Floats values = V::load(fixing.values + i);
       const Floats scaled = values * inverse;
-      const auto fits = as_floats<V>(as_bits<V>(scaled) & kFloatMagnitudeMask) < kBase;
+      auto fits = (scaled > -kBase) & (scaled <= kLargestLimb);
       Floats limbs[2] = {whole(scaled), {}};
-      if constexpr (kLimbs == 2) limbs[1] = whole((scaled - limbs[0]) * kBase);
+      if constexpr (kLimbs == 2) {
+        limbs[1] = whole((scaled - limbs[0]) * kBase);
+        fits &= limbs[1] <= kLargestLimb;
+      }
       const Floats kept = kLimbs == 2 ? limbs[0] + limbs[1] * (1 / kBase) : limbs[0];
       const auto is_exact = reinterpret_cast<typename V::Bits>(fits & (kept * unit == values));
       V::store_uint16(is_spilled + i, ~is_exact & 1);
@@ -221,10 +227,13 @@ template <class P, Coding kCoding>
 void add_float_spills(const Tile& shared_tile, const Spills& shared_spills) {
   using V = typename P::Vector;
   using L = Levels<V, kCoding>;
+  constexpr int kMostSpillLines = kFixedPointCols / L::kCols;
   const Tile tile = shared_tile;
   const Spills spills = shared_spills;
   const int group_shift = __builtin_ctz(tile.group_cols);
   for (const Spill* spill = spills.begin; spill != spills.end; ++spill) {
+    // A spill takes about as long as memory does to give a line of each panel.
+    prefetch_codes<kMaxTilePanels>(tile, (spill - spills.begin) % kMostSpillLines * kCacheLineBytes);
     const auto activation = V::broadcast(float_from_bits(spill->codes));
     const int col = spill->word;
     const int64_t group = int64_t{col >> group_shift} * kSumsStride;

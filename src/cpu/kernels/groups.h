@@ -11,9 +11,9 @@ namespace octad::cpu::kernels {
 
 template <class V>
 OCTAD_INLINE typename V::Floats widen_e8m0(typename V::Bits codes) {
-  // The first and the last code, 2^-127 and NaN, both have the highest bit of the fraction.
-  const auto is_extreme = reinterpret_cast<typename V::Bits>(((codes + 1) & 0xfe) == 0);
-  return as_floats<V>(codes << 23 | (is_extreme & 1U << 22));
+  // The first code is 2^-127. The last one, NaN, comes out as infinity, and the product with 0 changes only that.
+  const auto powers = as_floats<V>(V::max(codes << 23, splat<V>(1U << 22)));
+  return V::fma(powers, V::broadcast(0), powers);
 }
 
 /// Scales as the float16 of `stage_e4m3`, but in order and with their NaNs. The compiler vectorizes it.
@@ -26,30 +26,30 @@ OCTAD_INLINE void stage_e4m3_scales(const uint8_t* __restrict codes, int count, 
 
 /// `Kernels::widen_groups`.
 template <class V>
-void widen_groups(const PanelGroups& from, float* scales, uint32_t* zeros) {
-  const PanelGroups groups = from;
+void widen_groups(const uint8_t* packed_scales, const uint8_t* packed_zeros, DType dtype, int count, float* scales,
+                  uint32_t* zeros) {
   const auto for_each_vector = [&](auto* to, const auto& load) {
-    for (int64_t group = 0; group < groups.count; ++group) {
+    _Pragma("GCC unroll 4") for (int64_t group = 0; group < count; ++group) {
       OCTAD_UNROLL
       for (int row = 0; row < kPanelRows; row += V::kLanes) {
         store_as(to + group * kSumsStride + row, load(group * kPanelRows + row));
       }
     }
   };
-  if (groups.dtype == DType::kUInt8) {
-    for_each_vector(scales, [&](int64_t i) { return widen_e8m0<V>(V::load_uint8(groups.scales + i)); });
-  } else if (groups.dtype == DType::kE4M3) {
+  if (dtype == DType::kUInt8) {
+    for_each_vector(scales, [&](int64_t i) { return widen_e8m0<V>(V::load_uint8(packed_scales + i)); });
+  } else if (dtype == DType::kE4M3) {
     uint16_t halves[kFixedPointCols / kLeastGroupCols * kPanelRows];
-    stage_e4m3_scales(groups.scales, groups.count * kPanelRows, halves);
+    stage_e4m3_scales(packed_scales, count * kPanelRows, halves);
     keep_in_memory(halves);
     constexpr float kFactor = 1 << decoder_exponent(DType::kE4M3);
     for_each_vector(scales, [&](int64_t i) { return V::load_float16(halves + i) * kFactor; });
   } else {
-    with_float_dtype(groups.dtype, [&]<DType kDType>() {
-      for_each_vector(scales, [&](int64_t i) { return load_elements<V, kDType>(groups.scales, i); });
+    with_float_dtype(dtype, [&]<DType kDType>() {
+      for_each_vector(scales, [&](int64_t i) { return load_elements<V, kDType>(packed_scales, i); });
     });
   }
-  if (groups.zeros != nullptr) for_each_vector(zeros, [&](int64_t i) { return V::load_uint8(groups.zeros + i); });
+  if (packed_zeros != nullptr) for_each_vector(zeros, [&](int64_t i) { return V::load_uint8(packed_zeros + i); });
 }
 
 /// Codes as levels, which are unsigned integers. A weight is its level less the zero point, times the scale.
@@ -63,19 +63,26 @@ class Levels {
 
   /// Of vector number `vector` of a tile's rows, the words that start at column `k`.
   static OCTAD_INLINE Bits words(const Tile& tile, int64_t k, int vector) {
+    return load_as<Bits>(address(tile, k, vector));
+  }
+
+  static OCTAD_INLINE const uint8_t* address(const Tile& tile, int64_t k, int vector) {
     const int row = vector * V::kLanes;
-    return load_as<Bits>(tile.codes[row / kPanelRows] + k * kColBytes + row % kPanelRows * sizeof(Word));
+    return tile.codes[row / kPanelRows] + k * kColBytes + row % kPanelRows * sizeof(Word);
   }
 
   template <int kPanels>
   static OCTAD_INLINE void prefetch_line(const Tile& tile, int64_t k) {
-    prefetch_codes<kPanels>(tile, k * kColBytes / kPanelRows);
+    prefetch_codes<kPanels>(tile, k * kColBytes);
   }
 
   static OCTAD_INLINE Bits one(Bits words, int col) {
     const Bits code = words >> cpu_groups::shift_of(kCoding, col) & ((1U << kBits) - 1);
     return kCoding == Coding::kE2M1 ? look_up(code) & 0xff : code;
   }
+
+  /// Of 4-bit codes that have a byte each.
+  static OCTAD_INLINE Bits of_bytes(Bits codes) { return kCoding == Coding::kE2M1 ? look_up(codes) : codes; }
 
   /// Columns `2 * index` and the next one, in 16 bits each.
   static OCTAD_INLINE Bits pair(Bits words, int index) {

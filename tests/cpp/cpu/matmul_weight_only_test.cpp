@@ -285,6 +285,22 @@ TEST_P(MatmulWeightOnly, LargestSums) {
   EXPECT_TRUE(layer.solves(a));
 }
 
+// Limbs at the ends of what one int16, or two signed bytes, hold. The scales are the least that E8M0 has.
+TEST_P(MatmulWeightOnly, LargestSumsOfOneTokenAndFourBitCodes) {
+  Random random;
+  for (const Coding coding : {Coding::kUInt4, Coding::kE2M1}) {
+    Layer layer(random, {1, 128, coding, kBlockSize, DType::kUInt8});
+    std::fill_n(layer.codes.at<uint8_t>(0, 0), 128, coding == Coding::kE2M1 ? 7 : 15);
+    *layer.scales.at<uint8_t>(0, 0) = 0;
+    layer.pack();
+    const Tensor a(DType::kFloat32, 1, 128);
+    for (const float limb : {32639.0f, 32640.0f, 32767.0f, -32640.0f, -32767.0f, 16384 + 511.0f / 512}) {
+      a.fill(std::ldexp(limb, 60));
+      EXPECT_TRUE(layer.solves(a)) << limb;
+    }
+  }
+}
+
 TEST_P(MatmulWeightOnly, NanCodesAndScalesReachOnlyTheirRows) {
   Random random;
   for (const DType scale_dtype : kScaleDTypes) {
