@@ -24,13 +24,22 @@ def stored_bytes(w: octad.QTensor) -> int:
     return w.codes.numel() * w.format.bits // 8 + w.scales.nbytes + (0 if w.zeros is None else w.zeros.nbytes)
 
 
-def read_loops(library: Path, weights: Weights) -> dict[str, Contender]:
+def add_read_loop_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--read-loop",
+        type=Path,
+        default=Path(__file__).parents[1] / "build/venv/benchmarks/libread_loop.so",
+        help="the library made of read_loop.cpp; scripts/test builds it",
+    )
+
+
+def read_loops(library: Path, size: int, copies: int) -> dict[str, Contender]:
     read_bytes = ctypes.CDLL(str(library)).read_bytes
     read_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int]
-    buffers = [torch.ones(stored_bytes(w), dtype=torch.uint8) for w in weights.plain]
+    buffers = [torch.ones(size, dtype=torch.uint8) for _ in range(copies)]
 
     def variant(streams: int, ahead: int) -> Contender:
-        return Contender(lambda i: read_bytes(buffers[i].data_ptr(), len(buffers[i]), streams, ahead), len(buffers))
+        return Contender(lambda i: read_bytes(buffers[i].data_ptr(), size, streams, ahead), copies)
 
     return {f"read loop {each}": variant(*each) for each in itertools.product((1, 4, 8), (0, 512, 2048))}
 
@@ -101,7 +110,7 @@ def time_shape(m: int, weights: Weights, read_loop: Path) -> dict[str, Timing]:
     if m == 1:
         narrow = wide.bfloat16()
         contenders["torch bf16"] = Contender(lambda i: linear(narrow, weights.bf16[i]), copies, expected, 4e-3)
-        contenders |= read_loops(read_loop, weights)
+        contenders |= read_loops(read_loop, stored_bytes(weights.plain[0]), copies)
     return keep_fastest(measure(contenders, "cpu"), "read loop")
 
 
@@ -110,12 +119,7 @@ def main() -> None:
     parser.add_argument("--scheme", default="fp8-block", help="such as fp8, int8, int4, mxfp4 or fp8-weights")
     parser.add_argument("--tokens", nargs="+", type=int, default=CPU_TOKENS, help="the values of M")
     parser.add_argument("--json", type=Path, help="where to write every timing")
-    parser.add_argument(
-        "--read-loop",
-        type=Path,
-        default=Path(__file__).parents[1] / "build/venv/benchmarks/libread_loop.so",
-        help="the library made of read_loop.cpp; scripts/test builds it",
-    )
+    add_read_loop_option(parser)
     options = parser.parse_args()
 
     report = Report("cpu", options.json)

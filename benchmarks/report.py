@@ -19,7 +19,7 @@ class Report:
     def __init__(self, device: str, path: Path | None) -> None:
         self.records: list[Record] = []
         self._path = path
-        self._machine = {"hardware": _hardware(device), "torch": torch.__version__}
+        self._machine = {"hardware": hardware(device), "torch": torch.__version__}
         print(self._machine["hardware"], "| torch", torch.__version__)
 
     def add(self, m: int, n: int, k: int, timings: dict[str, Timing], **notes: str) -> None:
@@ -76,7 +76,7 @@ def ratios_of(records: list[Record], ours: str, peer: str) -> dict[int, list[flo
     }
 
 
-def _hardware(device: str) -> str:
+def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -12,6 +12,7 @@ include(GoogleTest)
 # Tests that run on every instruction set, with what all tests need.
 add_library(octad_kernel_tests OBJECT
   cpu/convert_test.cpp
+  cpu/experts_test.cpp
   cpu/matmul_determinism_test.cpp
   cpu/matmul_integers_test.cpp
   cpu/matmul_numbers_test.cpp
