@@ -7,18 +7,11 @@
 
 namespace octad::ops {
 
-void* Scratch::take(int64_t bytes) {
-  const auto padded = static_cast<size_t>(round_up(bytes, kWorkspaceAlignmentBytes));
-  taken_bytes_ += padded;
-  if (!runs_) return nullptr;
-  void* taken = rest_.workspace;
-  rest_.workspace = static_cast<char*>(taken) + padded;
-  rest_.workspace_bytes -= padded;
-  return taken;
-}
-
-Matrix Scratch::take(DType dtype, int64_t rows, int64_t cols) {
-  return {take(rows * cols * size_bytes(dtype)), dtype, rows, cols, cols};
+Context Scratch::rest() const {
+  Context rest = context_;
+  rest.workspace = arena_.rest();
+  rest.workspace_bytes -= arena_.used_bytes();
+  return rest;
 }
 
 ScaledOperand ScaledOperand::joined(const Argument& argument, const QuantizedView& view) {

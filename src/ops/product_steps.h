@@ -8,6 +8,7 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "formats/arena.h"
 #include "ops/dispatch.h"
 #include "ops/quantized.h"
 #include "reference/reference.h"
@@ -20,21 +21,21 @@ constexpr const char* kScalarReason = "scalar reference: no vector instruction s
 class Scratch {
  public:
   Scratch() = default;
-  explicit Scratch(const Context& context) : rest_(context), runs_(true) {}
+  explicit Scratch(const Context& context) : context_(context), arena_(context.workspace), runs_(true) {}
 
   [[nodiscard]] bool runs() const { return runs_; }
-  [[nodiscard]] size_t taken_bytes() const { return taken_bytes_; }
+  [[nodiscard]] size_t taken_bytes() const { return arena_.used_bytes(); }
   /// With the workspace that is left.
-  [[nodiscard]] const Context& rest() const { return rest_; }
+  [[nodiscard]] Context rest() const;
 
-  void* take(int64_t bytes);
+  void* take(int64_t bytes) { return arena_.take(bytes); }
   /// A contiguous matrix.
-  Matrix take(DType dtype, int64_t rows, int64_t cols);
+  Matrix take(DType dtype, int64_t rows, int64_t cols) { return arena_.take(dtype, rows, cols); }
 
  private:
-  Context rest_{};
+  Context context_{};
+  Arena arena_;
   bool runs_ = false;
-  size_t taken_bytes_ = 0;
 };
 
 /// Floats, or codes whose scales may not yet be float32 in one strided matrix.
