@@ -148,3 +148,11 @@ def python(tmp_path: Path) -> Callable[..., subprocess.CompletedProcess[str]]:
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=600)
 
     return run
+
+
+@pytest.fixture
+def real_configs() -> Path:
+    """The folder with the configs of published checkpoints."""
+    if "OCTAD_REFERENCE_DATA" not in os.environ:
+        pytest.skip("OCTAD_REFERENCE_DATA is not set")
+    return Path(os.environ["OCTAD_REFERENCE_DATA"], "configs")

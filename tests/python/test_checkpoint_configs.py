@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -84,13 +83,6 @@ SAVINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "case-and-order": lambda text: json.dumps(_respelled(json.loads(text))).encode(),
 }
-
-
-@pytest.fixture
-def real_configs():
-    if "OCTAD_REFERENCE_DATA" not in os.environ:
-        pytest.skip("OCTAD_REFERENCE_DATA is not set")
-    return Path(os.environ["OCTAD_REFERENCE_DATA"], "configs")
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
@@ -265,6 +257,7 @@ def _nested(depth):
         ({"quant_method": "awq", "version": "GEMV"}, "version: expected gemm"),
         (auto_round("auto_round", data_type="mx_fp"), "data_type: expected int"),
         (auto_round("gguf"), "packing_format"),
+        (auto_round(None, backend="auto_round:exllamav2"), "backend: expected one that tells the packing"),
         (compressed("marlin-24", INT4), "format: expected float-quantized"),
         (compressed("pack-quantized", INT4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (compressed("pack-quantized", INT4) | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
@@ -300,6 +293,29 @@ def test_files_that_are_refused(content, message, tmp_path):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(CheckpointError, match=f"config.json: .*{message}"):
         read_config(tmp_path)
+
+
+def _with_one_value_replaced(settings, junk):
+    for key, value in settings.items():
+        yield settings | {key: junk}
+        for changed in _with_one_value_replaced(value, junk) if isinstance(value, dict) else ():
+            yield settings | {key: changed}
+
+
+def test_a_value_of_any_type_is_read_or_refused_by_name():
+    extras = {"ignore": [], "dynamic": {"a": {}}, "extra_config": {"a": {}}, "modules_to_not_convert": []}
+    messages = []
+    for case in CASES.values():
+        for junk in (None, True, -7, 1e300, float("nan"), "", "re:[", "*", [], [[None]], ["."], {"a": [1]}):
+            for settings in _with_one_value_replaced(case.settings | extras, junk):
+                try:
+                    read_config({"quantization_config": settings}).scheme_for(EXPERTS)
+                except CheckpointError as error:
+                    messages.append(str(error))
+    assert len(messages) > 1000
+    assert [message for message in messages if not message.startswith("config: quantization_config.")] == []
+    with pytest.raises(CheckpointError, match="quant_method: expected"):
+        read_config({"bits": 4, "group_size": 128})
 
 
 def test_a_huge_or_absent_file_is_refused_unread(tmp_path):

@@ -68,7 +68,7 @@ def test_a_missing_shard(sharded):
     assert_refused(sharded, SECOND, f"{UP}.weight_scale_inv", "no such file")
     assert list(Checkpoint(sharded, inspecting=True).missing) == [f"{UP}.weight_scale_inv"]
     (sharded / INDEX).unlink()
-    assert_refused(sharded, FIRST, "only 1 files of its series")
+    assert_refused(sharded, SECOND, "no such file")
 
 
 def test_a_tensor_that_only_the_index_has(sharded):
@@ -166,11 +166,24 @@ def test_a_missing_expert(tmp_path):
     assert_refused(tmp_path, SINGLE, "model.experts.1.w2.qweight", "expected a weight of [32, 32]")
 
 
+def test_experts_without_a_gate_are_layers_of_their_own(tmp_path):
+    layers = {f"model.experts.{expert}.{name}_proj": (32, 32) for expert in range(2) for name in ("up", "down")}
+    save_layers(tmp_path, "awq", layers)
+    assert (set(Checkpoint(tmp_path).layers), Checkpoint(tmp_path).experts) == (set(layers), {})
+
+
 def test_values_that_cannot_be_right(tmp_path):
     tensors = CASES["ct-uint4-act-order"].make(8, 64)[0]
     for key, value in [("weight_g_idx", tensors["weight_g_idx"] + 1), ("weight_shape", torch.tensor([9, 64]))]:
         save(tmp_path, CASES["ct-uint4-act-order"].settings, named(UP, tensors | {key: value}))
         assert_refused(tmp_path, SINGLE, f"{UP}.{key}", "expected")
+
+
+def test_an_unpacked_code_that_is_too_wide(tmp_path):
+    tensors = CASES["ct-uint4-unpacked"].make(8, 64)[0]
+    tensors["weight"][3, 5] = 8
+    save(tmp_path, CASES["ct-uint4-unpacked"].settings, named(UP, tensors))
+    assert_refused(tmp_path, SINGLE, f"{UP}.weight.codes", "expected values from 0 to 15, got 16 at [3, 5]")
 
 
 def test_a_name_cannot_break_the_line(tmp_path):

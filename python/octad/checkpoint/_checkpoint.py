@@ -89,7 +89,8 @@ class Checkpoint:
         findings.setdefault(name, str(error))
 
     def _sort(self, path: str, tensors: dict[str, Entry], modules: dict[str, dict[str, Entry]]) -> None:
-        codes, used = _codes_among(tensors), ()
+        codes = _codes_among(tensors)
+        used: tuple[str, ...] = ()
         if codes is not None:
             try:
                 layer = self.layers[path] = self._layer(path, codes, tensors, modules)
@@ -124,8 +125,8 @@ class Checkpoint:
         module = Module(path, codes, tensors, _shares(name, self._text))
         if len(codes.shape) == 3 and "weight" in tensors:
             packing = 2 if storage.scheme.weights.element == "e2m1" else 1
-            pair = (modules.get(f"{parent}.{own}", {}).get("weight") for own in ("gate_up_proj", "down_proj"))
-            module.is_transposed = _are_transposed(*pair, packing)
+            gate_up, down = (modules.get(f"{parent}.{own}", {}).get("weight") for own in ("gate_up_proj", "down_proj"))
+            module.is_transposed = _are_transposed(gate_up, down, packing)
         if (stated := tensors.get("weight_shape")) is not None:
             check_dtype(stated, INDEX_DTYPES)
             if stated.shape[-1:] not in ((2,), (3,)) or math.prod(stated.shape) == 0:
@@ -136,7 +137,7 @@ class Checkpoint:
         return Layer(self._files, module, storage, alternates=is_gpt_oss and name == "gate_up_proj")
 
     def _gather_experts(self, modules: dict[str, dict[str, Entry]]) -> None:
-        """Experts of which some are not quantized stay layers of their own."""
+        """Experts that lack a gate, or of which some are not quantized, stay layers of their own."""
         counts = [self._text.get(key) for key in _paths.EXPERT_COUNT_KEYS if not self.presharded_ranks]
         count = next((int(count) for count in counts if is_integer(count)), 0)
         for path, members in group_experts(self.layers).items():
@@ -144,8 +145,9 @@ class Checkpoint:
             if not absent:
                 self.experts[path] = ExpertBlock(self._files, path, members)
             some = next(iter(members.values()))
+            names = {name for _, name in members}
             for layer in absent:
-                if layer not in modules:
+                if layer not in modules and layer.rpartition(".")[2] in names:
                     tensor = layer + some.codes.name.removeprefix(some.path)
                     self._report(self.missing, tensor, MissingTensorError(some.codes, tensor))
 

@@ -106,7 +106,8 @@ def read_config(folder_or_json: object, *, method: str | None = None) -> Quantiz
     model, sides = _documents(folder_or_json)
     settings, is_text_only = _find_settings(model)
     implied = next((name for file, name in SIDE_FILES.items() if str(model.source).lower().endswith(file)), None)
-    if settings is None and (implied or (method and model.get("model_type") is None) or _told_method(model)):
+    is_bare = model.get("model_type") is None and (method is not None or model.get("bits") is not None)
+    if settings is None and (implied or is_bare or _told_method(model)):
         settings = model
     name = None if settings is None else _method_of(settings, method or implied)
 

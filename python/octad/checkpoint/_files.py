@@ -178,8 +178,10 @@ def _without_index(folder: Path, names: list[str]) -> list[str]:
         raise CheckpointError(folder / WEIGHTS_FILE, "no such file" + (f", and {pickle} is a pickle" if pickle else ""))
     matches = [match for name in found if (match := _NUMBERED.fullmatch(name))]
     if len(matches) == len(found) and len({(match[1], match[3]) for match in matches}) == 1:
-        if len(found) < int(matches[0][3]):
-            raise CheckpointError(folder / found[0], f"only {len(found)} files of its series are there, and no index")
+        stem, first, total = matches[0].groups()
+        absent = min(set(range(1, len(found) + 2)) - {int(match[2]) for match in matches})
+        if len(found) < int(total):
+            raise CheckpointError(folder / f"{stem}-{absent:0{len(first)}}-of-{total}.safetensors", "no such file")
     elif len(found) > 1:
         raise CheckpointError(folder, f"no index tells whether {found[0]} and {found[1]} belong to one model")
     return found

@@ -13,7 +13,9 @@ from octad._format import Format, code_dtype, has_e8m0_scales, has_zeros, holds_
 from octad._layout import ceil_div
 from octad._native import FLOAT_DTYPES
 from octad._qtensor import QTensor
+from octad._ranges import check_ranges
 from octad._scheme import Scheme
+from octad.checkpoint._error import CheckpointError
 from octad.checkpoint._files import Entry, Files, Reader
 from octad.checkpoint._grid import Grid, check_dtype, grid_of, wrong_shape
 from octad.checkpoint._joining import Weights, fuse, stack_as_read, with_block
@@ -100,7 +102,7 @@ class Layer:
 
     def is_reordered(self, reader: Reader, expert: int) -> bool:
         """Whether it has a group index that does more than repeat each column's position."""
-        grid, format, cols = self._parts.index, self.scheme.weights, self.shape[-1]
+        grid, format, cols = self._parts.group_index, self.scheme.weights, self.shape[-1]
         if grid is None:
             return False
         index = grid.read(reader, expert, _ONE, range(cols), grid.entry.dtype)[0]
@@ -128,8 +130,8 @@ class Layer:
         if has_index:
             col_blocks, first_col = _blocks(range(self.shape[-1]), format.block[1])
             index = _bit_layouts.index_by_position(self.shape[-1], format, torch.device("cpu"))[cols.start : cols.stop]
-            if parts.index is not None:
-                index = parts.index.read(reader, expert, _ONE, cols, parts.index.entry.dtype)[0]
+            if parts.group_index is not None:
+                index = parts.group_index.read(reader, expert, _ONE, cols, parts.group_index.entry.dtype)[0]
 
         if isinstance(parts.scales, Grid):
             scales = parts.scales.read(reader, expert, row_blocks, col_blocks, parts.scales.entry.dtype)
@@ -148,7 +150,7 @@ class Layer:
             global_scale = self._spread(reader, parts.global_scale, expert, rows).double()
             divides = parts.global_scale.name.endswith("global_scale")
             global_scale = (global_scale.reciprocal() if divides else global_scale).float()
-        return QTensor.from_codes(
+        weight = QTensor.from_codes(
             _integers(parts.codes, reader, expert, rows, cols, format, code_dtype(format)),
             scales,
             format,
@@ -157,6 +159,13 @@ class Layer:
             global_scale=global_scale,
             origin=(first_row, first_col),
         )
+        if parts.codes.fields is None:
+            # A byte has room for values that narrower codes do not.
+            try:
+                check_ranges(str(self.codes.file), self.codes.name, weight)
+            except ValueError as error:
+                raise CheckpointError(error) from error
+        return weight
 
     def _zeros(self, reader: Reader, expert: int, rows: range, cols: range) -> Tensor | None:
         grid, format = self._parts.zeros, self.scheme.weights

@@ -89,7 +89,7 @@ class Patterns:
 
     def _compile(self, pattern: str) -> Any:
         require_models_extra("a config with patterns", "regex")
-        import regex
+        import regex  # type: ignore[import-untyped]
 
         # In verbose mode, spaces could hide the count of a repeat.
         if re.search(r"\(\?\w*x", pattern):

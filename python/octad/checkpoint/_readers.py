@@ -82,7 +82,7 @@ class Parts(NamedTuple):
     codes: Grid
     scales: Grid | Entry  # An entry has one for each fused part, of each expert.
     zeros: Grid | None = None
-    index: Grid | None = None
+    group_index: Grid | None = None
     global_scale: Entry | None = None
 
 

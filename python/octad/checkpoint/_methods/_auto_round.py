@@ -25,8 +25,13 @@ _PLAIN_PATH = re.compile(r"[\w.]+")
 def _layout(settings: Settings) -> str:
     # Early files have the packing under `backend`, where later ones name a kernel.
     backend = settings.word("backend")
-    default = backend if backend in _LAYOUTS else "auto_round:awq" if "awq" in backend else "auto"
-    return _LAYOUTS[settings.word("packing_format", default=default, choices=_LAYOUTS)]
+    default = "auto_round:awq" if "awq" in backend else "auto"
+    if backend in _LAYOUTS or (backend.startswith("auto_round:") and "gptq" not in backend and "awq" not in backend):
+        default = backend
+    packing = settings.word("packing_format", default=default, choices=_LAYOUTS)
+    if packing not in _LAYOUTS:
+        settings.refuse("backend", "one that tells the packing, or a packing_format", backend)
+    return _LAYOUTS[packing]
 
 
 def _fp8_storage(settings: Settings) -> Storage:
