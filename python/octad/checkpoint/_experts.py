@@ -54,7 +54,8 @@ class ExpertBlock:
             stacks = [members[None, name] for name in naming]
             self._experts = [(stacks, expert) for expert in range(stacks[-1].expert_count)]
         self.count = len(self._experts)
-        down = self._experts[0][0][-1]
+        self.first_layers = self._experts[0][0]
+        down = self.first_layers[-1]
         self.hidden_size, self.intermediate_size = down.shape[-2:]
         inputs = (*down.shape[:-2], self.intermediate_size * 2 // (len(naming) - 1), self.hidden_size)
         for (_, name), layer in members.items():
@@ -64,7 +65,7 @@ class ExpertBlock:
     @property
     def scheme(self) -> Scheme:
         """That of the first expert's gate."""
-        return self._experts[0][0][0].scheme
+        return self.first_layers[0].scheme
 
     @property
     def stored_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Tells which of a float checkpoint's tensors are the weights of linear layers, by building its model without memory."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -153,7 +154,8 @@ def survey(checkpoint: Checkpoint, skeleton: Skeleton) -> Survey:
             rows, cols = entry.shape[::-1] if _is_conv1d(module) else entry.shape
             block = layer.rsplit(".", 2)[0] if is_stack else None
             found.matrices.append(Matrix(layer, (rows, cols), name, _is_conv1d(module), block))
-    _check_complete(checkpoint, skeleton, stored_sizes, is_converted_into)
+    for _, error in absent_weights(checkpoint, skeleton, stored_sizes, is_converted_into):
+        raise error
     # A tied head has no tensor, yet readers must be told to leave it alone.
     for path, module in skeleton.model.named_modules():
         if module is skeleton.model.get_output_embeddings():
@@ -161,17 +163,20 @@ def survey(checkpoint: Checkpoint, skeleton: Skeleton) -> Survey:
     return found
 
 
-def _check_complete(
+def absent_weights(
     checkpoint: Checkpoint, skeleton: Skeleton, stored_sizes: dict[str, int], is_converted_into: set[str]
-) -> None:
+) -> Iterator[tuple[str, CheckpointError]]:
     """Only the first target of a tensor that is split while loading is known, so its siblings are not checked."""
     split_blocks = tuple(name.rsplit(".", 2)[0] for name in is_converted_into if not skeleton.is_stack(name))
+    # One tensor serves all the weights that are tied to each other.
+    ties = skeleton.model.all_tied_weights_keys.items()
+    served = {name for pair in ties if any(map(stored_sizes.get, pair)) for name in pair}
     for name, parameter in skeleton.model.named_parameters():
         size = stored_sizes[name]
         is_short = size == 0 or (skeleton.is_stack(name) and size != parameter.numel())
-        if is_short and name.removesuffix(".weight") not in skeleton._tied and not name.startswith(split_blocks):
+        if is_short and name not in served and not name.startswith(split_blocks):
             got = f"{size} of its {parameter.numel()} elements" if size else "none"
-            raise CheckpointError(checkpoint.folder, name, f"expected this weight of the model, got {got}")
+            yield name, CheckpointError(checkpoint.folder, name, f"expected this weight of the model, got {got}")
 
 
 def _matrices_in_stack(checkpoint: Checkpoint, name: str, parameter: str, skeleton: Skeleton) -> list[Matrix]:
@@ -225,12 +230,19 @@ def is_known(model_config: dict[str, Any]) -> bool:
     return model_config.get("model_type") in CONFIG_MAPPING
 
 
+def _without_own_code(config: Any) -> Any:
+    """A copy. transformers would offer to run the code that the `auto_map` of a nested config names."""
+    if not isinstance(config, dict):
+        return copy.deepcopy(config)
+    return {key: _without_own_code(value) for key, value in config.items() if key != "auto_map"}
+
+
 def _empty_model(folder: Path, model_config: dict[str, Any], trust_remote_code: bool) -> "PreTrainedModel":
     import transformers
 
     kind = model_config.get("model_type")
     if is_known(model_config):
-        config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(model_config))
+        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_own_code(model_config))
     elif trust_remote_code:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
     else:

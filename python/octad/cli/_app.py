@@ -3,6 +3,7 @@ import typer
 from octad.cli._convert import dequantize, quantize
 from octad.cli._generate import generate
 from octad.cli._info import info
+from octad.cli._inspect import inspect
 
 app = typer.Typer(
     help="Quantized LLM inference kernels for CPUs and NVIDIA GPUs.",
@@ -13,4 +14,5 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(quantize)
 app.command()(dequantize)
+app.command()(inspect)
 app.command()(info)
