@@ -41,8 +41,8 @@ class SubnormalDecoder {
   [[nodiscard]] OCTAD_INLINE Vector::Floats load(int64_t k, int step, int vector) const {
     const auto pairs = kernels::load_as<__m256i>(tile_.codes[vector / 2] + (k + step / 2 * 2) * kPanelRows);
     // One code of each pair times 16, with its sign extended: a bfloat16 but for some bits that are masked below.
-    const auto halves = reinterpret_cast<Vector::Bits>(
-        step % 2 == 0 ? _mm256_maddubs_epi16(_mm256_set1_epi16(16), pairs) : _mm256_srai_epi16(pairs, 4));
+    const auto halves =
+        reinterpret_cast<Vector::Bits>(_mm256_maddubs_epi16(_mm256_set1_epi16(step % 2 == 0 ? 16 : 16 << 8), pairs));
     return kernels::as_floats<Vector>((vector % 2 == 0 ? halves << 16 : halves) & 0x87f00000U);
   }
 
