@@ -44,7 +44,6 @@ add_library(octad_any_gpu OBJECT
   src/cuda/sm80/grouped_kernel.cu
   src/cuda/sm80/grouped_weight_only.cu
   src/cuda/sm80/kernel.cu
-  src/cuda/sm80/pad_rows.cu
   src/cuda/sm80/weight_only.cu)
 # As on the CPU: the quantizer's bits must not depend on whether a compiler fuses a product with a sum.
 set_source_files_properties(src/cuda/quantize/weights.cu PROPERTIES COMPILE_OPTIONS -fmad=false)

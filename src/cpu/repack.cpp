@@ -150,6 +150,7 @@ struct ScaledRows {
   ScaledRows(const Repacking& r, int64_t panel, bool packs) {
     for (int64_t row = panel * kPanelRows; row < std::min((panel + 1) * kPanelRows, r.packed.rows); ++row) {
       if (!packs && row != 0 && r.plain.block_row(row) == r.plain.block_row(row - 1)) continue;
+      if (r.packed.shares_scales && count != 0) break;
       in_panel[count] = row % kPanelRows;
       block_row[count++] = r.plain.block_row(row);
     }
@@ -162,10 +163,12 @@ struct ScaledRows {
 
 // Scales or zero points, as they are. By value: a store of bytes may alias anything.
 template <class Bits, bool kPacks>
-void move_grid(const Repacking& r, const ScaledRows& rows, int64_t groups, const Matrix plain, void* to) {
+void move_grid(const Repacking& r, const ScaledRows& rows, const Layout& layout, const Matrix plain, void* to) {
   auto* packed = static_cast<Bits*>(to);
   const int count = rows.count;
-  for (int64_t group = 0; group < groups; ++group, packed += kPanelRows) {
+  const int64_t groups = layout.groups;
+  const int64_t slots = layout.group_slots;
+  for (int64_t group = 0; group < groups; ++group, packed += slots) {
     Bits* column = plain.at<Bits>(0, r.order.block(group, r.packed.group_cols));
     for (int i = 0; i < count; ++i)
       move_one<Bits, kPacks>(column[rows.block_row[i] * plain.row_stride], packed[rows.in_panel[i]]);
@@ -180,16 +183,16 @@ void move_scales(const Repacking& r, const Layout& layout, int64_t panel) {
   const int bytes = r.packed.scale_bytes();
   uint8_t* zeros = layout.zeros(panel);
   if (kPacks && rows.count < kPanelRows) {
-    memset(packed.data, 0, layout.groups * kPanelRows * bytes);
+    memset(packed.data, 0, layout.groups * layout.group_slots * bytes);
     if (zeros != nullptr) memset(zeros, 0, layout.groups * kPanelRows);
   }
-  if (zeros != nullptr) move_grid<uint8_t, kPacks>(r, rows, layout.groups, r.plain.zeros, zeros);
+  if (zeros != nullptr) move_grid<uint8_t, kPacks>(r, rows, layout, r.plain.zeros, zeros);
   if (plain.dtype == packed.dtype && plain.layout == ScaleLayout::kStrided) {
     const auto move = bytes == 4   ? move_grid<uint32_t, kPacks>
                       : bytes == 2 ? move_grid<uint16_t, kPacks>
                                    : move_grid<uint8_t, kPacks>;
-    return move(r, rows, layout.groups,
-                {plain.data, plain.dtype, plain.rows, plain.cols, plain.row_stride, plain.col_stride}, packed.data);
+    return move(r, rows, layout, {plain.data, plain.dtype, plain.rows, plain.cols, plain.row_stride, plain.col_stride},
+                packed.data);
   }
   for (int64_t group = 0; group < layout.groups; ++group) {
     const int64_t block = r.order.block(group, r.packed.group_cols);
@@ -198,6 +201,23 @@ void move_scales(const Repacking& r, const Layout& layout, int64_t panel) {
         packed.store(0, rows.in_panel[i], group, plain.load(0, rows.block_row[i], block));
       } else {
         plain.store(0, rows.block_row[i], block, packed.load(0, rows.in_panel[i], group));
+      }
+    }
+  }
+}
+
+// Follows `move_scales`, which takes these groups for ordinary ones.
+template <bool kPacks>
+void move_vacant_scales(const Repacking& r, const Layout& layout, int64_t panel) {
+  const ScaledRows rows(r, panel, kPacks);
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    for (int i = 0; i < rows.count && r.is_vacant(group); ++i) {
+      if constexpr (kPacks) {
+        layout.scales(panel).store(0, rows.in_panel[i], group, 0);
+      } else {
+        const int64_t row = panel * kPanelRows + rows.in_panel[i];
+        r.unpack_vacant_scale(row, group,
+                              [&](int place) { return layout.code(row, group * r.packed.group_cols + place); });
       }
     }
   }
@@ -216,6 +236,7 @@ void repack(const Repacking& r) {
       const RowMask nan_rows = codes(r, layout, panel);
       if constexpr (kPacks) layout.nan_rows()[panel] = nan_rows;
       move_scales<kPacks>(r, layout, panel);
+      if (r.order.has_tables) move_vacant_scales<kPacks>(r, layout, panel);
     }
   });
   if constexpr (kPacks) std::fill_n(layout.global_scales(), layout.panels * kPanelRows, 1.0f);

@@ -52,6 +52,13 @@ void TaskGroups::load_groups(int first_group) {
   const int64_t codes_ahead = ahead_of((int64_t{first_group} << group_shift_) * col_bytes_);
   for (int slot = 0; slot < plan_.task_panels; ++slot) {
     const int64_t panel = first_panel_ + (slot < panels_ ? slot : 0);
+    if (layout_.w.shares_scales) {
+      const float* shared = static_cast<const float*>(layout_.scales(panel).data) + first_group;
+      kernels::prefetch<kernels::CacheLevel::kL2>(shared, ahead / kPanelRows * scale_bytes);
+      for (int group = 0; group < count; ++group)
+        std::fill_n(scales_[group] + slot * kPanelRows, kPanelRows, shared[group]);
+      continue;
+    }
     const uint8_t* scales = static_cast<const uint8_t*>(layout_.scales(panel).data) + first * scale_bytes;
     const uint8_t* zeros = layout_.w.has_zeros ? layout_.zeros(panel) + first : nullptr;
     prefetch_ahead(scales, next_size * scale_bytes, ahead * scale_bytes);

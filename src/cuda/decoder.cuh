@@ -1,8 +1,8 @@
 // From packed codes (formats/gpu_fragments.h) to the 16-bit tall operand of a matrix product, in registers.
 //
 // A code is shifted into the bits of a float, which gives its value exactly but for a power of two, `kFactor`. The
-// scale makes up for that, and so has about the size of its group's largest weight: float16 holds it if it holds the
-// weights.
+// scale makes up for that, and so has about the size of its group's largest weight. For float16, each row's scales are
+// also multiplied by the power of two that brings the largest just below 2^15, and its sums are divided by it.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +22,22 @@ class Decoder {
   /// A lane's words for 16 columns.
   static constexpr int kStepWords = bits_of(kCoding) / 4;
 
+  /// What the scales of a lane's two rows are multiplied by, and what their finished sums are.
+  struct Factors {
+    float2 of_scales{kFactor, kFactor};
+    float2 of_sums{1, 1};
+  };
+
+  /// From the exponents of the rows' largest scales. No code's value reaches 2 before its scale, so no weight
+  /// overflows.
+  static __device__ __forceinline__ Factors factors_for(uint32_t upper, uint32_t lower) {
+    if constexpr (!kIsHalf) return {};
+    // Both powers are then normal floats.
+    const auto down = [](uint32_t exponent) { return (max(exponent, 15U) - 14) << 23; };
+    return {{__uint_as_float((254U << 23) - down(upper)), __uint_as_float((254U << 23) - down(lower))},
+            {__uint_as_float(down(upper)) * kFactor, __uint_as_float(down(lower)) * kFactor}};
+  }
+
   /// What a group has for the lane's upper row, and in the high halves for its lower one.
   struct Group {
     Pair scales;
@@ -30,8 +46,8 @@ class Decoder {
     Pair zeros;
 
     template <bool kAreExact = false>
-    __device__ __forceinline__ void set_scales(float2 values) {
-      const float2 wide{values.x * kFactor, values.y * kFactor};
+    __device__ __forceinline__ void set_scales(float2 values, const Factors& factors) {
+      const float2 wide{values.x * factors.of_scales.x, values.y * factors.of_scales.y};
       scales = narrow(wide);
       if constexpr (kAreExact) {
         remainders = bit_cast<Pair>(0U);
@@ -116,19 +132,22 @@ class Decoder {
   }
 };
 
-/// Sets `groups` to what a lane's rows, `row` and the eighth after it, have for all of K. Gives their last factors.
-template <Coding kCoding, class Group, int kGroups>
-__device__ __forceinline__ float2 read_rows(Group (&groups)[kGroups], const uint8_t* packed,
-                                            const gpu_fragments::Layout& layout, int row) {
+/// Sets `groups` to what a lane's rows, `row` and the eighth after it, have for all of K. Gives their factors.
+template <Coding kCoding, DType kType, int kGroups>
+__device__ __forceinline__ auto read_rows(typename Decoder<kCoding, kType>::Group (&groups)[kGroups],
+                                          const uint8_t* packed, const gpu_fragments::Layout& layout, int row) {
   const auto* scales = reinterpret_cast<const float*>(packed + layout.row_scales()) + row;
   const uint8_t* bytes = packed + layout.row_zeros() + row;
+  const uint8_t* exponents = packed + layout.row_exponents() + row;
+  auto factors = Decoder<kCoding, kType>::factors_for(exponents[0], exponents[8]);
 #pragma unroll
-  for (Group& group : groups) {
-    group.set_scales({1, 1});
+  for (auto& group : groups) {
+    group.set_scales({1, 1}, factors);
     group.set_zeros(bytes[0] | bytes[8] << 8);
   }
   const auto factor = [&](int i) { return kCoding == Coding::kE4M3 && bytes[i] != 0 ? NAN : scales[i]; };
-  return {factor(0), factor(8)};
+  factors.of_sums = {factors.of_sums.x * factor(0), factors.of_sums.y * factor(8)};
+  return factors;
 }
 
 /// The scales of a lane's two rows from the bits that hold them: `low` alone, unless they are float32.
@@ -154,11 +173,12 @@ __device__ __forceinline__ float2 scales_from_bits(uint32_t low, uint32_t high) 
 /// does not have. `Layout::groups` divides `kGroups`.
 template <Coding kCoding, DType kType, int kGroups>
 __device__ __forceinline__ void read_groups(typename Decoder<kCoding, kType>::Group (&groups)[kGroups],
-                                            const uint8_t* unit, const gpu_fragments::Layout& layout,
-                                            DType scale_dtype) {
+                                            const uint8_t* unit, const gpu_fragments::Layout& layout, DType scale_dtype,
+                                            const typename Decoder<kCoding, kType>::Factors& factors) {
   if (layout.groups == 0) return;
   const auto slot = [&](int group) {
-    return gpu_fragments::Layout::slot(static_cast<int>(threadIdx.x % 32 / 4), group * layout.groups / kGroups);
+    return gpu_fragments::Layout::slot(static_cast<int>(threadIdx.x % 32 / 4), group * layout.groups / kGroups,
+                                       bits_of(kCoding) == 8 ? layout.group_slots : gpu_fragments::kUnitRows);
   };
   const auto read_scales = [&]<DType kScale, class Bits>() {
 #pragma unroll
@@ -166,7 +186,7 @@ __device__ __forceinline__ void read_groups(typename Decoder<kCoding, kType>::Gr
       const Bits bits = *reinterpret_cast<const Bits*>(unit + gpu_fragments::code_bytes_per_unit(kCoding) +
                                                        slot(group) * (sizeof(Bits) / 2));
       groups[group].template set_scales<kScale == DType::kUInt8>(
-          scales_from_bits<kScale>(static_cast<uint32_t>(bits), static_cast<uint32_t>(uint64_t{bits} >> 32)));
+          scales_from_bits<kScale>(static_cast<uint32_t>(bits), static_cast<uint32_t>(uint64_t{bits} >> 32)), factors);
     }
   };
   if (scale_dtype == DType::kFloat32) {

@@ -8,8 +8,8 @@
 //
 // After the codes of all panels come:
 //
-//     scales          `[panels, groups, 16]`, in their own type
-//     zero points     likewise, a byte each, if there are any
+//     scales          `[panels, groups, 16]`, in their own type; `[panels, groups]` if rows share them
+//     zero points     `[panels, groups, 16]`, a byte each, if there are any
 //     global scales   a float32 for each row, or 1
 //     NaN rows        a `RowMask` for each panel: the rows that hold a NaN code
 //
@@ -25,6 +25,8 @@ namespace octad::cpu_groups {
 
 using cpu_panels::kPanelRows;
 using cpu_panels::RowMask;
+
+static_assert(kPanelRows == kSharingRows);
 
 constexpr int kColMultiple = 8;
 
@@ -52,6 +54,8 @@ struct Layout {
   int64_t padded_cols;
   /// In a row.
   int64_t groups;
+  /// The scales that a panel holds for a group.
+  int64_t group_slots;
   /// Of its codes.
   int64_t panel_bytes;
   int64_t scales_offset;
@@ -64,9 +68,10 @@ struct Layout {
         panels(ceil_div(w.rows, kPanelRows)),
         padded_cols(round_up(w.cols, kColMultiple)),
         groups(w.has_groups() ? ceil_div(w.cols, w.group_cols) : 1),
+        group_slots(w.shares_scales ? 1 : kPanelRows),
         panel_bytes(padded_cols * kPanelRows * bits_of(w.coding) / 8),
         scales_offset(panels * panel_bytes),
-        zeros_offset(scales_offset + panels * groups * kPanelRows * w.scale_bytes()),
+        zeros_offset(scales_offset + panels * groups * group_slots * w.scale_bytes()),
         global_scales_offset(zeros_offset + (w.has_zeros ? panels * groups * kPanelRows : 0)),
         nan_rows_offset(global_scales_offset + panels * kPanelRows * int64_t{sizeof(float)}) {}
 
@@ -76,8 +81,8 @@ struct Layout {
 
   /// `[kPanelRows, groups]`.
   [[nodiscard]] OCTAD_INLINE ScaleGrid scales(int64_t panel) const {
-    return ScaleGrid::of({at<void>(scales_offset + panel * groups * kPanelRows * w.scale_bytes()), w.scale_dtype,
-                          kPanelRows, groups, 1, kPanelRows});
+    return ScaleGrid::of({at<void>(scales_offset + panel * groups * group_slots * w.scale_bytes()), w.scale_dtype,
+                          kPanelRows, groups, w.shares_scales ? 0 : 1, group_slots});
   }
 
   /// `[groups, kPanelRows]`, or null.

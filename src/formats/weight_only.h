@@ -23,6 +23,9 @@ OCTAD_INLINE constexpr int middle_of(Coding coding) {
   return coding == Coding::kUInt4 ? 8 : coding == Coding::kUInt8 ? 128 : 0;
 }
 
+/// Every device keeps this many rows together.
+constexpr int kSharingRows = 16;
+
 /// Packed weights `[rows, cols]`, in their device's order.
 struct GroupedWeights {
   void* data = nullptr;
@@ -35,6 +38,8 @@ struct GroupedWeights {
   /// As in `ScaleGrid`. Scales keep the type in which they arrive.
   DType scale_dtype = DType::kFloat32;
   bool has_zeros = false;
+  /// Each `kSharingRows` rows have the same scales. Only for groups of 8-bit codes, in float32 and without zero points.
+  bool shares_scales = false;
 
   [[nodiscard]] OCTAD_INLINE bool has_groups() const { return group_cols != kWholeExtent; }
   [[nodiscard]] OCTAD_INLINE int scale_bytes() const { return Matrix{nullptr, scale_dtype}.element_bytes(); }
@@ -80,15 +85,34 @@ struct Repacking {
     return plain.codes.dtype == DType::kInt8 ? middle_of(packed.coding) : 0;
   }
 
+  /// A group without true columns must add nothing, even if its scale is NaN. So it gets a scale of 0, and keeps its
+  /// own in its first codes: a float32, four bits to a code.
+  [[nodiscard]] OCTAD_INLINE bool is_vacant(int64_t group) const {
+    return order.has_tables && order.columns[group * packed.group_cols] < 0;
+  }
+
   /// Padding gets a finite code. Bits that a code may not have are dropped, so that it cannot spoil its neighbours.
   [[nodiscard]] OCTAD_INLINE uint32_t packed_code(int64_t row, int64_t col) const {
-    const int64_t source = row < packed.rows && col < packed.cols ? order.source(col) : -1;
-    return source < 0 ? 0 : (*plain.codes.at<uint8_t>(row, source) + bias()) & ((1U << bits_of(packed.coding)) - 1);
+    if (row >= packed.rows || col >= packed.cols) return 0;
+    const int64_t source = order.source(col);
+    if (source >= 0) return (*plain.codes.at<uint8_t>(row, source) + bias()) & ((1U << bits_of(packed.coding)) - 1);
+    const uint32_t group = static_cast<uint32_t>(col) / packed.group_cols;
+    const uint32_t place = static_cast<uint32_t>(col) % packed.group_cols;
+    if (place >= 8 || !is_vacant(group)) return 0;
+    return float_bits(plain.scales.load(0, plain.block_row(row), order.blocks[group])) >> 4 * place & 0xf;
   }
 
   OCTAD_INLINE void unpack_code(int64_t row, int64_t col, uint32_t code) const {
     const int64_t source = row < packed.rows && col < packed.cols ? order.source(col) : -1;
     if (source >= 0) *plain.codes.at<uint8_t>(row, source) = static_cast<uint8_t>(code - bias());
+  }
+
+  /// `code(place)` gives the group's codes.
+  template <class Code>
+  OCTAD_INLINE void unpack_vacant_scale(int64_t row, int64_t group, const Code& code) const {
+    uint32_t bits = 0;
+    for (int place = 0; place < 8; ++place) bits |= uint32_t{code(place)} << 4 * place;
+    plain.scales.store(0, plain.block_row(row), order.blocks[group], float_from_bits(bits));
   }
 };
 

@@ -28,6 +28,11 @@ Coding coding_of(const Format& format) {
   return format.bits() == 8 ? Coding::kUInt8 : Coding::kUInt4;
 }
 
+bool can_share_scales(const GroupedWeights& w, const Format& format, int origin_row) {
+  return w.has_groups() && bits_of(w.coding) == 8 && w.scale_dtype == DType::kFloat32 && !w.has_zeros &&
+         format.block_rows % kSharingRows == 0 && origin_row % kSharingRows == 0;
+}
+
 // Wide groups have fewer scales to read and to apply, which is worth a thirty-second more columns.
 template <class PaddedCols>
 int widest_thrifty_group(int narrowest, const PaddedCols& padded_cols) {
@@ -186,6 +191,7 @@ WeightOnlyBuffer::WeightOnlyBuffer(const PackedWeights& weights)
   const GroupOrder& groups = weights.group_order;
   if (groups.groups == 0) {
     group_by_position(weights.format, weights.origin[1]);
+    grouped_.shares_scales = can_share_scales(grouped_, weights.format, weights.origin[0]);
     return;
   }
   grouped_.cols = groups.cols;

@@ -14,7 +14,7 @@ from reference import FLOATS, WEIGHT_SCHEMES, assert_same_bits
 
 TUNED = ["uint4:1x128", "int8:row", "e4m3:128x128", "mxfp8", "mxfp4", "nvfp4"]
 OTHERS = ["int4:1x32", "uint4:1x64", "uint4:row", "uint8:1x128", "int8:1x32", "e4m3:tensor", "int2:1x16", "uint2:1x64"]
-OTHERS += ["int3:1x256", "uint3:5x24", "uint8:tensor", "e2m1:1x48", "uint4:1x200:e8m0"]
+OTHERS += ["int3:1x256", "uint3:5x24", "uint8:tensor", "e2m1:1x48", "uint4:1x200:e8m0", "e4m3:64x64", "int8:16x32"]
 
 each_tuned = pytest.mark.parametrize("format", TUNED)
 
@@ -62,7 +62,7 @@ def test_act_order_whole_and_in_shards(backend, format):
         check(backend, part, m, dtype)
 
 
-@pytest.mark.parametrize("format", [*TUNED, "uint3:5x24", "uint8:1x256"])
+@pytest.mark.parametrize("format", [*TUNED, "uint3:5x24", "uint8:1x256", "int8:32x64"])
 def test_a_shard_may_start_and_end_anywhere(backend, format):
     w = weight_operands.random(150, 700, format, backend.device)
     for row, rows, col, cols in [(0, 24, 96, 300), (121, 20, 37, 650), (3, 9, 131, 7), (64, 70, 0, 200)]:
@@ -184,3 +184,48 @@ def test_a_nan_code_or_scale_spoils_its_own_row_alone(backend, format, dtype):
     # Clean weights in the same buffer leave no trace of them.
     layer.load(w)
     assert_product(backend, layer(x), x, w)
+
+
+@pytest.mark.parametrize(
+    "format", ["uint4:1x128", "int4:1x32", "uint8:1x64", "e4m3:1x128", "e4m3:64x64", "mxfp8", "mxfp4"]
+)
+def test_float16_activations_meet_scales_that_float16_cannot_hold(backend, format):
+    w = weight_operands.random(320, 272, format, scale_dtype=torch.float32)
+    exponents = torch.tensor([-90, -22, 0, 14, 90]).repeat(64)[: w.scales.shape[0], None]
+    scales = (w.scales + exponents).byte() if w.scales.dtype == torch.uint8 else w.scales * 2.0**exponents
+    w = octad.QTensor.from_codes(w.codes, scales, format, w.zeros)
+    layer = Linear(w.to(backend.device))
+    assert_same_bits(layer._unpack(), w)
+    for m in (3, 130):
+        x = operands.floats(m, 272, device=backend.device, dtype=torch.float16)
+        y = octad.matmul(x, w.to(backend.device), out_dtype=torch.float32)
+        reference.assert_within_bound(y.cpu(), x.cpu(), weight_operands.values(w), c=reference.ROUNDED_WEIGHTS)
+
+
+@pytest.mark.parametrize("format", ["uint4:1x32", "int8:1x32", "e4m3:1x32"])
+@pytest.mark.parametrize("exponent", [-14, 17])
+def test_a_float16_layer_whose_activations_make_up_for_its_scales(backend, format, exponent):
+    w = weight_operands.random(24, 96, format, scale_dtype=torch.float32)
+    w = octad.QTensor.from_codes(w.codes, w.scales * 2.0**exponent, format, w.zeros).to(backend.device)
+    x = operands.floats(3, 96, device=backend.device, dtype=torch.float16) * 2.0 ** (10 if exponent < 0 else -10)
+    assert_product(backend, Linear(w)(x), x, w)
+
+
+@pytest.mark.parametrize("format", ["uint4:1x32", "int8:1x32", "e4m3:1x32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_scale_of_a_group_without_columns_is_kept_and_never_used(backend, format, dtype):
+    clean = weight_operands.random(20, 192, format, scale_dtype=torch.float32, act_order=True)
+    last = clean.scales.shape[1] - 1
+    index = clean.group_index.where((clean.group_index != 2) & (clean.group_index != last), 1)
+    scales = clean.scales.clone()
+    if scales.element_size() == 1:
+        strange = torch.tensor([255, 254, 0, 127] if format == "mxfp4" else [127, 126, 1, 0]).byte().view(scales.dtype)
+    else:
+        strange = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38])
+    scales[:4, 2] = scales[16:, last] = strange
+    parts = {"group_index": index, "global_scale": clean.global_scale}
+    w = octad.QTensor.from_codes(clean.codes, scales, format, clean.zeros, **parts).to(backend.device)
+    x, layer = operands.floats(3, 192, device=backend.device, dtype=dtype), Linear(w)
+    assert_product(backend, layer(x), x, w)
+    assert_product(backend, octad.matmul(x, w), x, w)
+    assert_same_bits(layer._unpack(), w)

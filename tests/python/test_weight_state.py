@@ -83,7 +83,17 @@ def test_a_layer_loses_nothing(device, format, act_order, cut):
         assert_same_bits(layer(x), source(x))
 
 
-@pytest.mark.parametrize("format", ["uint4:1x128", "uint8:1x32", "int4:row", "e4m3:128x128", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["e4m3:64x64", "int8:16x32"])
+@pytest.mark.parametrize("row", [0, 16, 21])
+def test_tall_blocks_lose_nothing(device, format, row):
+    w = weight_operands.random(150, K, format, device, scale_dtype=torch.float32).narrow(0, row, 117)
+    assert_same_parts(Linear(w)._unpack(), w)
+
+
+@pytest.mark.parametrize(
+    "format",
+    ["uint4:1x128", "uint8:1x32", "int4:row", "e4m3:128x128", "e4m3:64x64", "int8:32x32", "mxfp8", "mxfp4", "nvfp4"],
+)
 def test_a_layer_is_hardly_larger_than_its_weights(device, format):
     w = weight_operands.random(512, 1024, format, device, act_order=format == "uint4:1x128")
     size = w.codes.numel() * w.format.bits // 8 + w.scales.nbytes + (0 if w.zeros is None else w.zeros.nbytes)

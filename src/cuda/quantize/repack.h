@@ -8,7 +8,7 @@ namespace octad::cuda {
 /// From the plain form to the packed one, or back.
 void launch_repack(const Repacking& repacking, bool packs, const Queue& queue);
 
-/// Floats of one type. Padding becomes 0.
+/// Floats or codes of one type. Padding becomes 0.
 void launch_gather_columns(const Matrix& from, const ColumnOrder& order, const Matrix& to, const Queue& queue);
 
 }  // namespace octad::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/quantize/repack.h"
 #include "cuda/sm80/general.h"
 #include "cuda/sm80/params.h"
 #include "cuda/sm80/plan.h"
@@ -39,7 +40,7 @@ void run_tiled(const Task& task, const Problem& problem, int instance, void* wor
   params.order = order_of(product, tile);
   if (!has_whole_chunks(product.a.values)) {
     params.product.a.values = padded(product.a.values, workspace);
-    launch_pad_rows(product.a.values, params.product.a.values, queue);
+    launch_gather_columns(product.a.values, {product.a.values.cols}, params.product.a.values, queue);
   }
   const Kernel kernel =
       tile.has_units() ? weight_only_kernel(instance, product.a.values.dtype) : tiled_kernel(instance);

@@ -96,7 +96,4 @@ Kernel weight_only_kernel(int instance, DType tokens);
 GroupedKernel grouped_kernel(int instance);
 GroupedKernel grouped_weight_only_kernel(int instance, DType tokens);
 
-/// Copies `from` into `to`, which is as wide or wider, and fills the rest of each row with zeros.
-void launch_pad_rows(const Matrix& from, const Matrix& to, const Queue& queue);
-
 }  // namespace octad::cuda::sm80

@@ -23,7 +23,7 @@ struct UnitGroup {
         row(min(any_row, all.layout.padded_rows - 1)),
         col(static_cast<int>(term % kBlockSize)),
         unit(all.data + all.layout.unit(row, static_cast<int>(term / kBlockSize))),
-        slot(gpu_fragments::Layout::slot(row, col * all.layout.groups / kBlockSize)) {}
+        slot(gpu_fragments::Layout::slot(row, col * all.layout.groups / kBlockSize, all.layout.group_slots)) {}
 
   /// With the row's factor.
   __device__ __forceinline__ float scale() const {
@@ -60,7 +60,7 @@ struct UnitGroup {
     }
     const gpu_fragments::Layout& layout = units.layout;
     typename Codes::Group group;
-    group.set_scales({1, 1});
+    group.set_scales({1, 1}, {});
     group.set_zeros(0x101U * (layout.unit_bytes != layout.zeros_offset ? unit[layout.zeros_offset + slot]
                                                                        : units.data[layout.row_zeros() + row]));
     return Codes::decode(words, group);

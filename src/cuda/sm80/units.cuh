@@ -81,7 +81,8 @@ class UnitReader {
 #pragma unroll
     for (int strip = 0; strip < G::kStrips; ++strip) {
       const int row = min(first_row + G::warp_row() + strip * kUnitRows, units.layout.padded_rows - kUnitRows);
-      factors_[strip] = read_rows<kCoding>(groups_[strip], units.data, units.layout, row + G::lane() / 4);
+      factors_[strip] =
+          read_rows<kCoding, G::Pair::kType>(groups_[strip], units.data, units.layout, row + G::lane() / 4);
     }
   }
 
@@ -98,8 +99,8 @@ class UnitReader {
     }
 #pragma unroll
     for (int strip = 0; strip < G::kStrips && step == 0; ++strip) {
-      read_groups<kCoding, G::Pair::kType>(groups_[strip], unit + strip * kUnitBytes, units_.layout,
-                                           units_.scale_dtype);
+      read_groups<kCoding, G::Pair::kType>(groups_[strip], unit + strip * kUnitBytes, units_.layout, units_.scale_dtype,
+                                           factors_[strip]);
     }
 #pragma unroll
     for (int strip = 0; strip < G::kStrips; ++strip) {
@@ -125,7 +126,7 @@ class UnitReader {
 #pragma unroll
       for (int i = 0; i < G::kLaneRows; ++i) {
         const float* pair = totals[i / 2][octet] + i % 2 * 2;
-        const float factor = i % 2 == 0 ? factors_[i / 2].x : factors_[i / 2].y;
+        const float factor = i % 2 == 0 ? factors_[i / 2].of_sums.x : factors_[i / 2].of_sums.y;
         place(8 * i + G::lane() / 4) = {pair[0] * factor, pair[1] * factor};
       }
       __syncwarp();
@@ -141,7 +142,7 @@ class UnitReader {
 
  private:
   const Units& units_;
-  float2 factors_[G::kStrips];
+  typename Codes::Factors factors_[G::kStrips];
   typename Codes::Group groups_[G::kStrips][kGroups];
   uint32_t words_[G::kStrips][4];
 };

@@ -50,6 +50,10 @@ Case random_case(Random& random, Coding coding, int n, int k) {
   c.order = c.group_cols == kWholeExtent ? Order::kIdentity : static_cast<Order>(random.below(3));
   c.block_rows = random.below(4) == 0 ? 5 : 1;
   c.layout = random.pick(kLayouts);
+  if (bits_of(coding) == 8 && !c.has_zeros && c.group_cols != kWholeExtent && random.below(3) == 0) {
+    c.block_rows = kSharingRows << random.below(2);
+    c.scale_dtype = DType::kFloat32;
+  }
   return c;
 }
 
@@ -79,6 +83,7 @@ class Layer {
 
   void pack() {
     w_ = {nullptr, c_.n, packed_cols_, c_.coding, c_.group_cols, c_.scale_dtype, c_.has_zeros};
+    w_.shares_scales = c_.block_rows % kSharingRows == 0;
     packed_ = GuardedBuffer(cpu_groups::Layout(w_).bytes(), sizeof(float));
     w_.data = packed_.data();
     cpu::pack(repacking(codes, scales, zeros, globals));

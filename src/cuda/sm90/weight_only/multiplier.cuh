@@ -45,7 +45,7 @@ class DecodingMultiplier {
       const int own_row = fragment_row(strip) < p.rows ? fragment_row(strip) : 0;
       units_[strip] = shared + layout.weights_offset() + own_row * layout.row_bytes;
       const int row = min(origin.row + own_row, packed.padded_rows - kFragmentRows) + lane_index() / 4;
-      row_scales_[strip] = read_rows<S::kCoding>(groups_[strip], origin.packed_weights(p), packed, row);
+      factors_[strip] = read_rows<S::kCoding, S::kType>(groups_[strip], origin.packed_weights(p), packed, row);
     }
   }
 
@@ -64,7 +64,8 @@ class DecodingMultiplier {
       read_codes(slices[0], offset, 0);
 #pragma unroll
       for (int strip = 0; strip < S::kStrips; ++strip) {
-        read_groups<S::kCoding, S::kType>(groups_[strip], units_[strip] + offset, p_.fragments, p_.scale_dtype);
+        read_groups<S::kCoding, S::kType>(groups_[strip], units_[strip] + offset, p_.fragments, p_.scale_dtype,
+                                          factors_[strip]);
       }
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -91,7 +92,7 @@ class DecodingMultiplier {
       ptx::claim(sums[strip]);
 #pragma unroll
       for (int i = 0; i < S::kTokens / 2; ++i) {
-        sums[strip][i] = __fmul_rn(sums[strip][i], i % 4 < 2 ? row_scales_[strip].x : row_scales_[strip].y);
+        sums[strip][i] = __fmul_rn(sums[strip][i], i % 4 < 2 ? factors_[strip].of_sums.x : factors_[strip].of_sums.y);
       }
     }
   }
@@ -111,7 +112,7 @@ class DecodingMultiplier {
   uint32_t tokens_;
   int stage_bytes_;
   const uint8_t* units_[S::kStrips];
-  float2 row_scales_[S::kStrips];
+  typename Codes::Factors factors_[S::kStrips];
   typename Codes::Group groups_[S::kStrips][S::kGroups];
 };
 
