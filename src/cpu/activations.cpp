@@ -1,6 +1,7 @@
 #include "cpu/activations.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -24,6 +25,15 @@ constexpr int kGreatestScaleExponent = 90;
 constexpr int kLiftExponent = 17;
 
 float power_of_two(int exponent) { return float_from_bits(static_cast<uint32_t>(127 + exponent) << 23); }
+
+// What a row's scales are divided by, so that no code times its scale overflows.
+float headroom_of(const ScaledMatrix& a, int64_t row) {
+  constexpr int kCodeExponent = 9;
+  for (int64_t block = 0; a.is_quantized() && block < ceil_div(a.values.cols, a.block_cols); ++block) {
+    if (std::abs(*a.scale_at(row, block)) >= power_of_two(128 - kCodeExponent)) return power_of_two(kCodeExponent);
+  }
+  return 1;
+}
 
 void put_even_columns_first(Word* words, int count) {
   for (Word* line = words; line != words + count; line += kCacheLineBytes) {
@@ -174,17 +184,19 @@ int Activations::choose_excess(int64_t token, uint32_t amax_bits) const {
 }
 
 void Activations::convert_to_floats(int64_t row, int64_t token) {
+  const float headroom = headroom_of(a_, row);
   uint32_t amax_bits = 0;
   for (const Segment& segment : segments()) {
     auto* to = static_cast<float*>(clear_padding(segment, token));
     for (int64_t first = segment.first, end = 0; first < segment.end; first = end) {
       end = std::min<int64_t>(segment.end, a_.end_of_block(first));
       convert_run(row, first, end, to + (first - segment.first),
-                  a_.is_quantized() ? *a_.scale_at(row, first / a_.block_cols) : 1.0f);
+                  a_.is_quantized() ? *a_.scale_at(row, first / a_.block_cols) / headroom : 1.0f);
     }
     kernels_->raise_amax(words(segment, token), DType::kFloat32, segment.words, &amax_bits);
   }
   int exponent = multiplier_.decoder_exponent - choose_excess(token, amax_bits);
+  factors_[token] *= headroom;
   if (tries_subnormals_) {
     const int raised = exponent + kSubnormalExponent;
     suit_subnormals_ = exponent == multiplier_.decoder_exponent && amax_bits < float_bits(power_of_two(128 - raised));
