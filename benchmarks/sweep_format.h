@@ -59,6 +59,8 @@ constexpr std::array kKinds = std::to_array<Kind>({
     {"int8-weights", true, DType::kInt8, kWholeExtent, 1, Summing::kDecodingUInt8},
     {"mxfp8", true, DType::kE4M3, 32, 1, Summing::kDecodingE4M3, DType::kUInt8},
     {"nvfp4", true, DType::kInt8, 16, 1, Summing::kDecodingE2M1, DType::kE4M3},
+    {"mxfp8-product", false, DType::kE4M3, 32, 1, Summing::kDecodingMx, DType::kUInt8},
+    {"mxfp8-codes", false, DType::kE4M3, 32, 1, Summing::kMxCodes, DType::kUInt8},
 });
 
 /// Of a problem that was read.

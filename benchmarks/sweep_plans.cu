@@ -20,6 +20,7 @@
 #include "cuda/sm80/matmul.h"
 #include "cuda/sm90/cost.h"
 #include "cuda/sm90/matmul.h"
+#include "cuda/sm90/weight_only/mx_staging.h"
 #include "cuda/staging.h"
 #include "formats/gpu_tiles.h"
 #include "sweep_format.h"
@@ -80,7 +81,9 @@ class Bench {
         out_(arena.matrix(DType::kBFloat16, problem.m, problem.n)),
         expected_(arena.matrix(DType::kBFloat16, problem.m, problem.n)),
         wrong_(static_cast<int*>(arena.take(sizeof(int)))) {
-    if (is_decoding(problem.summing)) {
+    if (is_mx(problem.summing)) {
+      add_mx_calls(arena);
+    } else if (is_decoding(problem.summing)) {
       add_weight_only_calls(arena);
     } else {
       add_8_bit_calls(arena);
@@ -137,6 +140,23 @@ class Bench {
     }
   }
 
+  void add_mx_calls(Arena& arena) {
+    const sm90::Kind& kind = kind_of(problem_);
+    const Matrix x = random(arena, problem_.m, problem_.k);
+    const Matrix weights = random(arena, problem_.n, problem_.k);
+    sm80::launch_general({quantized(arena, x, kind, 1), quantized(arena, weights, kind, 1), {}, expected_}, queue_);
+    const auto as_mx = [&](const Matrix& floats) {
+      const ScaledMatrix q = quantized(arena, floats, kind, 1, DType::kUInt8);
+      return MxMatrix{q.values, ScaleGrid::of(q.scales)};
+    };
+    MxProduct call{as_mx(x), {weights}, {}, out_};
+    const Context context{stream_, arena.take(sm90::MxStaging(call, nullptr).bytes)};
+    while (calls_.size() < calls_for(weights.rows * weights.cols)) {
+      call.w = as_mx(weights);
+      calls_.emplace_back([=](const sm90::Plan& plan) { sm90::run(call, plan, context); });
+    }
+  }
+
   // Narrow codes are the low bits of 8-bit ones. One scale brings the weights to about 1.
   void add_weight_only_calls(Arena& arena) {
     sm90::Kind kind = kind_of(problem_);
@@ -177,11 +197,13 @@ class Bench {
     return values;
   }
 
-  ScaledMatrix quantized(Arena& arena, const Matrix& x, const sm90::Kind& kind, int block_rows) const {
+  ScaledMatrix quantized(Arena& arena, const Matrix& x, const sm90::Kind& kind, int block_rows,
+                         DType scales = DType::kFloat32) const {
     const ScaledMatrix q{arena.matrix(kind.codes, x.rows, x.cols),
-                         arena.matrix(DType::kFloat32, ceil_div(x.rows, block_rows), ceil_div(x.cols, kind.block_cols)),
+                         arena.matrix(scales, ceil_div(x.rows, block_rows), ceil_div(x.cols, kind.block_cols)),
                          block_rows, kind.block_cols};
-    const Quantization quantization{{{x}}, q.stack(), {kind.codes}};
+    const bool has_powers = is_mx(kind.summing);
+    const Quantization quantization{{{x}}, q.stack(), {kind.codes, has_powers ? DType::kUInt8 : DType::kFloat32}};
     launch_quantize(quantization, arena.take(quantize_workspace_bytes(quantization)), {}, queue_);
     return q;
   }

@@ -51,6 +51,7 @@ set_source_files_properties(src/cuda/quantize/weights.cu PROPERTIES COMPILE_OPTI
 # wgmma exists only in sm_90a, which older CMake cannot name.
 add_library(octad_sm90 OBJECT src/cuda/sm90/decode/kernel.cu src/cuda/sm90/tiled/e4m3.cu src/cuda/sm90/tiled/int8.cu
   src/cuda/sm90/weight_only/bfloat16.cu src/cuda/sm90/weight_only/float16.cu
+  src/cuda/sm90/weight_only/mx.cu src/cuda/sm90/weight_only/mx_staging.cu
   src/cuda/sm90/tiled/grouped.cu src/cuda/sm90/weight_only/grouped.cu)
 set_target_properties(octad_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(octad_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
@@ -66,6 +67,7 @@ target_sources(octad PRIVATE
   src/cuda/device.cpp
   src/cuda/experts/grouped_call.cpp
   src/cuda/experts/layer.cpp
+  src/cuda/mx.cpp
   src/cuda/quantize/backend.cpp
   src/cuda/quantize/quantize.cpp
   src/cuda/runtime.cpp
@@ -75,6 +77,7 @@ target_sources(octad PRIVATE
   src/cuda/sm90/launch.cpp
   src/cuda/sm90/matmul.cpp
   src/cuda/sm90/weight_only/matmul.cpp
+  src/cuda/sm90/weight_only/mx_matmul.cpp
   src/cuda/staging.cpp
   src/cuda/tensor_map.cpp
   src/cuda/weight_only.cpp)

@@ -1,7 +1,5 @@
 #include "cuda/backend.h"
 
-#include <optional>
-
 #include "cuda/device.h"
 #include "cuda/runtime.h"
 #include "cuda/sm80/matmul.h"
@@ -10,24 +8,6 @@
 
 namespace octad::cuda {
 namespace {
-
-// How a product runs: by a Hopper plan, or else through mma.sync.
-struct Route {
-  std::optional<sm90::Plan> plan;
-  bool stages_input;
-  std::string_view why_sm80;
-};
-
-Route route_of(int device, const Product& product, const Context& context) {
-  const bool is_sm90 = uses_sm90(properties(device));
-  const std::string_view obstacle = is_sm90 ? sm90::obstacle(product) : "the kernel family is sm80";
-  if (obstacle.empty()) {
-    const sm90::Plan& plan = sm90::remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
-    return {plan, plan.stages_input, {}};
-  }
-  const bool quantizes = product.quantize_a && has_arithmetic(properties(device), product.w.values.dtype);
-  return {std::nullopt, quantizes && product.k() > 0, obstacle};
-}
 
 Product for_sm80(const Route& route, const Product& product, void* workspace) {
   Product ready = product;
@@ -42,18 +22,25 @@ std::string build_description() { return OCTAD_CUDA_BUILD; }
 
 std::string kernel_family(int device) { return uses_sm90(properties(device)) ? "sm90" : "sm80"; }
 
-size_t matmul_workspace_bytes(int device, const Product& product, const Context& context) {
-  const Route route = route_of(device, product, context);
-  const size_t staging = route.stages_input ? staging_bytes(product) : 0;
-  if (route.plan) return staging;
-  return staging +
-         sm80::workspace_bytes(for_sm80(route, product, nullptr), properties(device), context.batch_invariant);
+Route route_of(int device, const Product& product, const Context& context) {
+  const bool is_sm90 = uses_sm90(properties(device));
+  Route route{.why_sm80 = is_sm90 ? sm90::obstacle(product) : "the kernel family is sm80"};
+  if (route.why_sm80.empty()) {
+    route.plan = &sm90::remembered_plan(device, sm90::problem_of(product, context.batch_invariant));
+    route.stages_input = route.plan->stages_input;
+  } else {
+    const bool quantizes = product.quantize_a && has_arithmetic(properties(device), product.w.values.dtype);
+    route.stages_input = quantizes && product.k() > 0;
+    route.workspace_bytes =
+        sm80::workspace_bytes(for_sm80(route, product, nullptr), properties(device), context.batch_invariant);
+  }
+  if (route.stages_input) route.workspace_bytes += staging_bytes(product);
+  return route;
 }
 
-void matmul(int device, const Product& product, const Context& context) {
-  const Route route = route_of(device, product, context);
+void matmul(int device, const Product& product, const Route& route, const Context& context) {
   const DeviceGuard guard(device);
-  if (route.plan) return sm90::run(product, *route.plan, context);
+  if (route.plan != nullptr) return sm90::run(product, *route.plan, context);
   const Queue queue = queue_of(device, context);
   Context rest = context;
   if (route.stages_input) {
@@ -66,11 +53,12 @@ void matmul(int device, const Product& product, const Context& context) {
 std::string explain_matmul(int device, const Product& product, const Context& context) {
   const Route route = route_of(device, product, context);
   std::string input;
-  if (product.quantize_a) input = route.plan ? "; activations quantized inside it" : "; activations left unquantized";
+  if (product.quantize_a)
+    input = route.plan != nullptr ? "; activations quantized inside it" : "; activations left unquantized";
   if (route.stages_input) {
     input = product.quantize_a ? "; activations quantized first" : "; activations rearranged first";
   }
-  if (!route.plan) {
+  if (route.plan == nullptr) {
     return sm80::explain(for_sm80(route, product, nullptr), properties(device), context.batch_invariant) + input +
            "; mma.sync, because " + std::string(route.why_sm80);
   }

@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 
 #include "formats/bit_streams.h"
 #include "formats/experts.h"
+#include "formats/mx_product.h"
 #include "formats/operands.h"
 #include "formats/range_check.h"
 #include "formats/weight_only.h"
@@ -13,6 +15,9 @@
 #include "octad/context.h"
 
 namespace octad::cuda {
+namespace sm90 {
+struct Plan;
+}
 
 std::string build_description();
 std::string kernel_family(int device);
@@ -32,16 +37,42 @@ void unpack_bits(int device, const BitStreams& streams, const Context& context);
 void pack_codes(int device, const Matrix& codes, const ScaledMatrix& packed, const Context& context);
 void unpack_codes(int device, const ScaledMatrix& packed, const Matrix& codes, const Context& context);
 
-size_t matmul_workspace_bytes(int device, const Product& product, const Context& context);
-void matmul(int device, const Product& product, const Context& context);
+/// How a dense product runs, wherever its workspace lies. It holds until this thread finds another.
+struct Route {
+  /// Null for the mma.sync kernels.
+  const sm90::Plan* plan = nullptr;
+  /// A kernel ahead writes the activations to the workspace.
+  bool stages_input = false;
+  size_t workspace_bytes = 0;
+  std::string_view why_sm80{};
+};
+
+Route route_of(int device, const Product& product, const Context& context);
+void matmul(int device, const Product& product, const Route& route, const Context& context);
 std::string explain_matmul(int device, const Product& product, const Context& context);
 
 /// Weight-only layers. Packing ends with the same fence.
 void pack(int device, const Repacking& repacking, const Context& context);
 void unpack(int device, const Repacking& repacking, const Context& context);
-size_t matmul_workspace_bytes(int device, const WeightOnlyProduct& product, const Context& context);
-void matmul(int device, const WeightOnlyProduct& product, const Context& context);
+Route route_of(int device, const WeightOnlyProduct& product, const Context& context);
+void matmul(int device, const WeightOnlyProduct& product, const Route& route, const Context& context);
 std::string explain_matmul(int device, const WeightOnlyProduct& product, const Context& context);
+
+/// Whether there is a kernel for it, which never depends on `a`. If not, it is to be made a `Product`.
+bool takes(int device, const MxProduct& product);
+Route route_of(int device, const MxProduct& product, const Context& context);
+void matmul(int device, const MxProduct& product, const Route& route, const Context& context);
+std::string explain_matmul(int device, const MxProduct& product, const Context& context);
+
+template <class DenseProduct>
+size_t matmul_workspace_bytes(int device, const DenseProduct& product, const Context& context) {
+  return route_of(device, product, context).workspace_bytes;
+}
+
+template <class DenseProduct>
+void matmul(int device, const DenseProduct& product, const Context& context) {
+  matmul(device, product, route_of(device, product, context), context);
+}
 
 size_t matmul_workspace_bytes(int device, const GroupedProduct& product, const Context& context);
 void matmul(int device, const GroupedProduct& product, const Context& context);

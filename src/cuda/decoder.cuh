@@ -13,6 +13,15 @@
 
 namespace octad::cuda {
 
+/// Bytes `2 * index` and the next, each extended by its sign to 16 bits.
+__device__ __forceinline__ uint32_t spread_bytes(uint2 codes, int index) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;"
+      : "=r"(pair)
+      : "r"(index < 2 ? codes.x : codes.y), "r"(index % 2 == 0 ? 0x9180 : 0xb3a2));
+  return pair;
+}
+
 template <Coding kCoding, DType kType>
 class Decoder {
   static constexpr bool kIsHalf = kType == DType::kFloat16;

@@ -25,14 +25,18 @@ void pack_bits(int, const BitStreams&, const Context&) { refuse(); }
 void unpack_bits(int, const BitStreams&, const Context&) { refuse(); }
 void pack_codes(int, const Matrix&, const ScaledMatrix&, const Context&) { refuse(); }
 void unpack_codes(int, const ScaledMatrix&, const Matrix&, const Context&) { refuse(); }
-size_t matmul_workspace_bytes(int, const Product&, const Context&) { refuse(); }
-void matmul(int, const Product&, const Context&) { refuse(); }
+Route route_of(int, const Product&, const Context&) { refuse(); }
+void matmul(int, const Product&, const Route&, const Context&) { refuse(); }
 std::string explain_matmul(int, const Product&, const Context&) { refuse(); }
 void pack(int, const Repacking&, const Context&) { refuse(); }
 void unpack(int, const Repacking&, const Context&) { refuse(); }
-size_t matmul_workspace_bytes(int, const WeightOnlyProduct&, const Context&) { refuse(); }
-void matmul(int, const WeightOnlyProduct&, const Context&) { refuse(); }
+Route route_of(int, const WeightOnlyProduct&, const Context&) { refuse(); }
+void matmul(int, const WeightOnlyProduct&, const Route&, const Context&) { refuse(); }
 std::string explain_matmul(int, const WeightOnlyProduct&, const Context&) { refuse(); }
+bool takes(int, const MxProduct&) { refuse(); }
+Route route_of(int, const MxProduct&, const Context&) { refuse(); }
+void matmul(int, const MxProduct&, const Route&, const Context&) { refuse(); }
+std::string explain_matmul(int, const MxProduct&, const Context&) { refuse(); }
 size_t matmul_workspace_bytes(int, const GroupedProduct&, const Context&) { refuse(); }
 void matmul(int, const GroupedProduct&, const Context&) { refuse(); }
 std::string explain_matmul(int, const GroupedProduct&, const Context&) { refuse(); }

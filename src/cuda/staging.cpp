@@ -4,48 +4,42 @@
 
 #include "cuda/alignment.h"
 #include "cuda/backend.h"
+#include "formats/arena.h"
 
 namespace octad::cuda {
 namespace {
 
 // The parts of a workspace, which may be null.
 struct Places {
-  Places(const Product& product, void* workspace) : end(reinterpret_cast<uintptr_t>(workspace)) {
+  Places(const Product& product, void* workspace) : arena(workspace) {
     const Matrix& values = product.a.values;
     ScaledMatrix& a = staged.a;
     a = product.a;
     if (product.quantize_a)
       a.block_rows = product.activations.block_rows, a.block_cols = product.activations.block_cols;
     if (product.quantize_a || !is_tma_addressable(values)) {
-      const int64_t stride = round_up(values.cols, kBlockSize);
-      a.values = {take(values.rows * stride), product.w.values.dtype, values.rows, values.cols, stride};
+      a.values = arena.take(product.w.values.dtype, values.rows, values.cols, kBlockSize);
     }
     // Scales are column-major: a product reads one block's scales for many tokens at once.
     const int64_t rows = ceil_div(values.rows, a.block_rows);
     const int64_t cols = ceil_div(values.cols, a.block_cols);
-    a.scales = {take(round_up(rows, 8) * cols * 4), DType::kFloat32, rows, cols, 1, round_up(rows, 8)};
+    a.scales = {arena.take(round_up(rows, 8) * cols * 4), DType::kFloat32, rows, cols, 1, round_up(rows, 8)};
     counter_count = static_cast<int>(ceil_div(values.rows, 128) + 1);
-    staged.counters = static_cast<uint32_t*>(take(int64_t{counter_count} * 4));
+    staged.counters = arena.take<uint32_t>(int64_t{counter_count} * 4);
     if (product.quantize_a) {
-      quantizer = take(static_cast<int64_t>(quantize_workspace_bytes(product.activations.of(values, a))));
+      quantizer = arena.take(static_cast<int64_t>(quantize_workspace_bytes(product.activations.of(values, a))));
     }
-  }
-
-  void* take(int64_t bytes) {
-    void* start = reinterpret_cast<void*>(end);
-    end += round_up(bytes, kWorkspaceAlignmentBytes);
-    return start;
   }
 
   Staged staged{};
   int counter_count = 0;
   void* quantizer = nullptr;
-  uintptr_t end;
+  Arena arena;
 };
 
 }  // namespace
 
-size_t staging_bytes(const Product& product) { return Places(product, nullptr).end; }
+size_t staging_bytes(const Product& product) { return Places(product, nullptr).arena.used_bytes(); }
 
 ScaledMatrix staged_activations(const Product& product, void* workspace) { return Places(product, workspace).staged.a; }
 

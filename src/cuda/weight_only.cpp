@@ -6,29 +6,18 @@
 #include "cuda/quantize/repack.h"
 #include "cuda/sm80/matmul.h"
 #include "cuda/sm90/matmul.h"
+#include "formats/arena.h"
 
 namespace octad::cuda {
 namespace {
 
 // The product as the kernels take it. Activations in another order, or with unaligned rows, go through the workspace.
-struct Route {
-  Route(int index, const WeightOnlyProduct& product, void* workspace)
-      : device(properties(index)),
-        ready(product),
-        gathers(!product.order.is_identity() || !is_tma_addressable(product.a)),
-        is_sm90(uses_sm90(device) && product.a.element_bytes() == 2) {
-    if (!gathers) return;
-    ready.a = {workspace, product.a.dtype, product.a.rows, product.w.cols, round_up(product.w.cols, kBlockSize)};
-    ready.order = {product.w.cols};
-    gathered_bytes = ready.a.rows * ready.a.row_stride * ready.a.element_bytes();
-  }
-
-  const DeviceProperties& device;
-  WeightOnlyProduct ready;
-  bool gathers;
-  bool is_sm90;
-  size_t gathered_bytes = 0;
-};
+WeightOnlyProduct as_ready(WeightOnlyProduct product, const Route& route, Arena& arena) {
+  if (!route.stages_input) return product;
+  product.a = arena.take(product.a.dtype, product.a.rows, product.w.cols, kBlockSize);
+  product.order = {product.w.cols};
+  return product;
+}
 
 }  // namespace
 
@@ -44,32 +33,38 @@ void unpack(int device, const Repacking& repacking, const Context& context) {
   launch_repack(repacking, false, queue_of(device, context));
 }
 
-size_t matmul_workspace_bytes(int device, const WeightOnlyProduct& product, const Context& context) {
-  const Route route(device, product, nullptr);
-  return route.gathered_bytes +
-         (route.is_sm90 ? 0 : sm80::workspace_bytes(route.ready, route.device, context.batch_invariant));
+Route route_of(int device, const WeightOnlyProduct& product, const Context& context) {
+  Route route{.stages_input = !product.order.is_identity() || !is_tma_addressable(product.a)};
+  Arena arena;
+  const WeightOnlyProduct ready = as_ready(product, route, arena);
+  route.workspace_bytes = arena.used_bytes();
+  if (uses_sm90(properties(device)) && product.a.element_bytes() == 2) {
+    route.plan = &sm90::remembered_plan(device, sm90::problem_of(ready, context.batch_invariant));
+  } else {
+    route.workspace_bytes += sm80::workspace_bytes(ready, properties(device), context.batch_invariant);
+  }
+  return route;
 }
 
-void matmul(int device, const WeightOnlyProduct& product, const Context& context) {
-  const Route route(device, product, context.workspace);
+void matmul(int device, const WeightOnlyProduct& product, const Route& route, const Context& context) {
   const DeviceGuard guard(device);
   const Queue queue = queue_of(device, context);
-  if (route.gathers) launch_gather_columns(product.a, product.order, route.ready.a, queue);
-  if (route.is_sm90) {
-    return sm90::run(route.ready, sm90::remembered_plan(device, sm90::problem_of(route.ready, context.batch_invariant)),
-                     context);
-  }
+  Arena arena(context.workspace);
+  const WeightOnlyProduct ready = as_ready(product, route, arena);
+  if (route.stages_input) launch_gather_columns(product.a, product.order, ready.a, queue);
+  if (route.plan != nullptr) return sm90::run(ready, *route.plan, context);
   Context rest = context;
-  rest.workspace = static_cast<char*>(context.workspace) + route.gathered_bytes;
-  sm80::matmul(route.ready, route.device, rest, queue);
+  rest.workspace = arena.rest();
+  sm80::matmul(ready, properties(device), rest, queue);
 }
 
 std::string explain_matmul(int device, const WeightOnlyProduct& product, const Context& context) {
-  const Route route(device, product, nullptr);
-  const std::string input = route.gathers ? "; activations rearranged first" : "";
-  if (!route.is_sm90) return sm80::explain(route.ready, route.device, context.batch_invariant) + input;
-  const sm90::Problem problem = sm90::problem_of(route.ready, context.batch_invariant);
-  return sm90::explain(problem, sm90::remembered_plan(device, problem), input);
+  const Route route = route_of(device, product, context);
+  Arena arena;
+  const WeightOnlyProduct ready = as_ready(product, route, arena);
+  const std::string input = route.stages_input ? "; activations rearranged first" : "";
+  if (route.plan == nullptr) return sm80::explain(ready, properties(device), context.batch_invariant) + input;
+  return sm90::explain(sm90::problem_of(ready, context.batch_invariant), *route.plan, input);
 }
 
 }  // namespace octad::cuda

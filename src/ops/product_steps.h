@@ -11,6 +11,7 @@
 #include "formats/arena.h"
 #include "ops/dispatch.h"
 #include "ops/quantized.h"
+#include "ops/workspace.h"
 #include "reference/reference.h"
 
 namespace octad::ops {
@@ -71,6 +72,20 @@ void run_product(Device device, const AnyProduct& product, const Context& contex
   dispatch(
       device, [&](int gpu) { cuda::matmul(gpu, product, context); },
       [&](cpu::Isa isa) { cpu::matmul(isa, product, context); }, [&] { reference::matmul(product); });
+}
+
+/// Runs the dense product that `prepare(scratch)` gives. A GPU's route both sizes the workspace and runs it.
+template <class Prepare>
+void prepare_and_run(Device device, const Prepare& prepare, const Context& context, const WorkspaceSource& source) {
+  Scratch counter;
+  const auto counted = prepare(counter);
+  const bool on_gpu = device.kind == DeviceKind::kCuda;
+  const cuda::Route route = on_gpu ? cuda::route_of(device.index, counted, context) : cuda::Route{};
+  const size_t own_bytes = on_gpu ? route.workspace_bytes : product_workspace_bytes(device, counted, context);
+  Scratch scratch(with_workspace(context, counter.taken_bytes() + own_bytes, source));
+  const auto product = counter.taken_bytes() == 0 ? counted : prepare(scratch);
+  if (on_gpu) return cuda::matmul(device.index, product, route, scratch.rest());
+  run_product(device, product, scratch.rest());
 }
 
 template <class AnyProduct>

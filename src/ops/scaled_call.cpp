@@ -6,6 +6,22 @@ namespace octad::ops {
 
 using namespace matmul_arguments;
 
+namespace {
+
+bool is_mxfp8(const ScaledOperand& operand) {
+  if (!operand.stored) return false;
+  const QuantizedStack& q = *operand.stored;
+  return q.codes.dtype == DType::kE4M3 && q.scales.dtype == DType::kUInt8 &&
+         q.scales.layout != ScaleLayout::kPerExpert && q.block_rows == 1 && q.block_cols == kMxBlockCols &&
+         q.origin_col == 0;
+}
+
+MxMatrix as_mx_matrix(const ScaledOperand& operand) {
+  return {operand.matrix.values, operand.stored ? operand.stored->scales : ScaleGrid{}};
+}
+
+}  // namespace
+
 ScaledCall::ScaledCall(const MatmulArgs& args) : device_(device_of(args)) {
   read_weights(args);
   read_activations(args);
@@ -15,18 +31,23 @@ ScaledCall::ScaledCall(const MatmulArgs& args) : device_(device_of(args)) {
 
 size_t ScaledCall::workspace_bytes(const Context& context) const {
   if (is_empty()) return 0;
+  if (const auto mx = as_mx_product()) return cuda::matmul_workspace_bytes(device_.index, *mx, context);
   Scratch scratch;
   const Product product = prepare(scratch);
   return scratch.taken_bytes() + product_workspace_bytes(device_, product, context);
 }
 
 void ScaledCall::run(const Context& context, const WorkspaceSource& source) const {
-  Scratch scratch(with_workspace(context, workspace_bytes(context), source));
-  const Product product = prepare(scratch);
-  run_product(device_, product, scratch.rest());
+  if (const auto mx = as_mx_product()) {
+    const cuda::Route route = cuda::route_of(device_.index, *mx, context);
+    return cuda::matmul(device_.index, *mx, route, with_workspace(context, route.workspace_bytes, source));
+  }
+  prepare_and_run(
+      device_, [&](Scratch& scratch) { return prepare(scratch); }, context, source);
 }
 
 std::string ScaledCall::explain(const Context& context) const {
+  if (const auto mx = as_mx_product()) return cuda::explain_matmul(device_.index, *mx, context);
   Scratch scratch;
   return explain_product(device_, prepare(scratch), context) +
          (quantizes_first() ? "; activations quantized first" : "");
@@ -58,6 +79,14 @@ void ScaledCall::read_activations(const MatmulArgs& args) {
   check_activation_options(args, device_);
   product_.quantize_a = args.activations.has_value();
   if (args.activations) product_.activations = activation_format(*args.activations, args.input_scale, args.amax_cap);
+}
+
+std::optional<MxProduct> ScaledCall::as_mx_product() const {
+  if (device_.kind != DeviceKind::kCuda || !is_mxfp8(w_) || w_.matrix.values.cols == 0) return {};
+  const bool has_bfloat16 = a_.matrix.values.dtype == DType::kBFloat16 && !product_.quantize_a;
+  if (!has_bfloat16 && !is_mxfp8(a_)) return {};
+  const MxProduct product{as_mx_matrix(a_), as_mx_matrix(w_), product_.bias, product_.out};
+  return cuda::takes(device_.index, product) ? std::optional(product) : std::nullopt;
 }
 
 bool ScaledCall::quantizes_first() const {

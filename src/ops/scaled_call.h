@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include "ops/product_steps.h"
@@ -23,6 +24,8 @@ class ScaledCall {
  private:
   void read_weights(const MatmulArgs& args);
   void read_activations(const MatmulArgs& args);
+  /// Present if a GPU reads these scales as they are.
+  [[nodiscard]] std::optional<MxProduct> as_mx_product() const;
   [[nodiscard]] bool quantizes_first() const;
   Product prepare(Scratch& scratch) const;
 

@@ -31,9 +31,8 @@ size_t WeightOnlyCall::workspace_bytes(const Context& context) const {
 
 void WeightOnlyCall::run(const Context& context, const WorkspaceSource& source) const {
   if (w_.cols == 0) return bias_alone().run(context, source);
-  Scratch scratch(with_workspace(context, workspace_bytes(context), source));
-  const WeightOnlyProduct product = prepare(scratch);
-  run_product(w_.device, product, scratch.rest());
+  prepare_and_run(
+      w_.device, [&](Scratch& scratch) { return prepare(scratch); }, context, source);
 }
 
 std::string WeightOnlyCall::explain(const Context& context) const {

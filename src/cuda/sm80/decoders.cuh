@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "cuda/elements.cuh"
+#include "cuda/decoder.cuh"
 
 namespace octad::cuda::sm80 {
 
@@ -15,15 +15,6 @@ template <bool kBFloat16>
 __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   using Pair = std::conditional_t<kBFloat16, __nv_bfloat162, __half2>;
   return bit_cast<uint32_t>(__hfma2(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
-}
-
-/// Bytes `2 * index` and the next, each extended by its sign to 16 bits.
-__device__ __forceinline__ uint32_t spread_bytes(uint2 codes, int index) {
-  uint32_t pair;
-  asm("prmt.b32 %0, %1, 0, %2;"
-      : "=r"(pair)
-      : "r"(index < 2 ? codes.x : codes.y), "r"(index % 2 == 0 ? 0x9180 : 0xb3a2));
-  return pair;
 }
 
 /// e4m3 and e4m3fnuz differ only in their unit and in which codes are NaN, so one kernel serves both.

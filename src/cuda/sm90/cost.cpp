@@ -68,7 +68,9 @@ class Estimate {
     if (is_weight_only_) {
       const double rows = plan_.tile().rows / double{kBlockSize};
       const double decoding =
-          own_.step_extra * (plan_.summing == Summing::kDecodingUInt4 ? 1 : costs_.other_decoding_factor);
+          own_.step_extra * (plan_.summing == Summing::kDecodingUInt4 || plan_.summing == Summing::kMxCodes
+                                 ? 1
+                                 : costs_.other_decoding_factor);
       return own_.step + rows * std::hypot(tokens / double{kBlockSize} * own_.step_per_128x128, decoding);
     }
     const TiledLayout layout{tokens, plan_.rows};

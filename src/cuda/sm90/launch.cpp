@@ -9,12 +9,14 @@
 #include "cuda/quantize/kernels.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/matmul.h"
+#include "cuda/sm90/weight_only/mx_staging.h"
 
 namespace octad::cuda::sm90 {
 namespace {
 
 Kernel kernel_of(int instance, Summing summing, DType activations) {
   if (kTiles.at(instance).family == Family::kDecode) return decode_kernel(instance, summing, activations);
+  if (is_mx(summing)) return mx_kernel(instance, summing);
   if (is_decoding(summing)) {
     return activations == DType::kFloat16 ? weight_only_kernel<DType::kFloat16>(instance, summing)
                                           : weight_only_kernel<DType::kBFloat16>(instance, summing);
@@ -78,6 +80,7 @@ void load_kernels(DeviceProperties& device) {
   prepare_sorting_for_products();
   prepare_rows_for_products();
   prepare_quantizer_for_products();
+  prepare_mx_staging();
   device.resident_clusters[1] = device.sm_count;
   for (int size = 2; size <= kMaxClusterBlocks; ++size) {
     device.resident_clusters.at(size) = count_resident_clusters(

@@ -7,6 +7,7 @@
 
 #include "cuda/bundles.h"
 #include "cuda/sm90/plan.h"
+#include "formats/mx_product.h"
 #include "formats/operands.h"
 #include "formats/weight_only.h"
 #include "octad/context.h"
@@ -24,6 +25,11 @@ std::string explain(const Problem& problem, const Plan& plan, const std::string&
 /// Why these kernels cannot take the product; empty if they can. It never depends on M or on the strides of `a`, so a
 /// row takes the same path in every batch.
 std::string_view obstacle(const Product& product);
+
+/// These take weights that TMA can address.
+Problem problem_of(const MxProduct& product, bool batch_invariant);
+size_t workspace_bytes(const MxProduct& product, const Plan& plan);
+void run(const MxProduct& product, const Plan& plan, const Context& context);
 
 Problem problem_of(const Product& product, bool batch_invariant);
 

@@ -76,7 +76,7 @@ struct KernelParams {
   /// `2^16 / splits`, rounded up.
   uint32_t inverse_splits;
   int stages;
-  /// In a decode kernel (stream.cuh); at most `stages`.
+  /// In a decode kernel (stream.cuh), at most `stages`. Or asked of L2 at the start of an MXFP8 product.
   int stages_in_flight;
   Sharing sharing;
   bool is_persistent;
@@ -92,7 +92,7 @@ struct KernelParams {
   bool has_final_scales;
   /// For fine summing: the runs of terms in a stage.
   uint8_t runs;
-  /// Null if the weights are not packed.
+  /// Null if the weights are not packed. Of an MXFP8 product, their staged scales.
   const uint8_t* packed_weights;
   int padded_rows;
   Bands bands;
@@ -128,6 +128,7 @@ Kernel tiled_kernel(int instance);
 template <DType kType, bool kIsGrouped = false>
 Kernel weight_only_kernel(int instance, Summing summing);
 Kernel grouped_tiled_kernel(int instance, Summing summing);
+Kernel mx_kernel(int instance, Summing summing);
 
 /// `Instances::get<instance>()`, for an instance that is known only at run time.
 template <class Instances, size_t kInstance = 0>

@@ -114,7 +114,11 @@ void add_storing_plans(std::vector<Plan>& plans, Plan plan, const Problem& probl
   const int unit_tokens = plan.tile().tokens * (plan.sharing == Sharing::kWeights ? 2 : 1);
   plan.stores_by_tma = true;
   std::vector<Plan> found;
-  if (tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
+  // Where a ring and the output do not fit side by side, blocks come in waves.
+  Plan persistent = plan;
+  persistent.is_persistent = true;
+  const bool takes_waves = is_decoding(plan.summing) && !fit_stages(persistent, kMaxStages, 1, device);
+  if (takes_waves || tiles <= int64_t{resident} * std::min(blocks_by_registers(plan), 2)) {
     Plan at_once = plan;
     at_once.blocks = static_cast<int>(tiles);
     at_once.head_tokens = problem.m;
@@ -166,7 +170,8 @@ void add_weight_only_plans(std::vector<Plan>& plans, int instance, const Problem
   const bool is_too_wide = tile.tokens > 16 && problem.m <= tile.tokens / 4;
   if (is_too_narrow || is_too_wide) return;
   // Fewer rows save no arithmetic, but may share out the weights more evenly. Each strip keeps some.
-  const int fewest_rows = problem.m <= tile.tokens ? tile.rows - kStripRows + kFragmentRows : tile.rows;
+  const bool may_shrink = problem.m <= tile.tokens && problem.summing != Summing::kMxCodes;
+  const int fewest_rows = may_shrink ? tile.rows - kStripRows + kFragmentRows : tile.rows;
   for (int rows = fewest_rows; rows <= tile.rows; rows += kFragmentRows) {
     const Plan plan = blank_plan(instance, rows, false, problem);
     if (count_tiles(problem, plan) >= kMaxTiles) continue;

@@ -42,6 +42,10 @@ enum class Summing : uint8_t {
   kDecodingUInt8,
   kDecodingE4M3,
   kDecodingE2M1,
+  /// MXFP8 weights that are not packed, by bfloat16.
+  kDecodingMx,
+  /// The same by a few MXFP8 tokens, on the FP8 tensor cores: every 32 terms. It shares the weight-only kernel.
+  kMxCodes,
 };
 
 OCTAD_INLINE constexpr bool is_fine(Summing summing) {
@@ -54,17 +58,18 @@ OCTAD_INLINE constexpr bool sums_throughout(Summing summing) {
   return summing == Summing::kInt8Throughout || is_unscaled(summing);
 }
 OCTAD_INLINE constexpr bool is_decoding(Summing summing) { return summing >= Summing::kDecodingUInt4; }
+OCTAD_INLINE constexpr bool is_mx(Summing summing) { return summing >= Summing::kDecodingMx; }
 
 OCTAD_INLINE constexpr Coding coding_of(Summing decoding) {
-  return decoding == Summing::kDecodingUInt8  ? Coding::kUInt8
-         : decoding == Summing::kDecodingE4M3 ? Coding::kE4M3
-         : decoding == Summing::kDecodingE2M1 ? Coding::kE2M1
-                                              : Coding::kUInt4;
+  return decoding == Summing::kDecodingUInt8                     ? Coding::kUInt8
+         : decoding == Summing::kDecodingE4M3 || is_mx(decoding) ? Coding::kE4M3
+         : decoding == Summing::kDecodingE2M1                    ? Coding::kE2M1
+                                                                 : Coding::kUInt4;
 }
 
-/// The most that it takes.
+/// The most that a lane meets.
 OCTAD_INLINE constexpr int groups_per_stage(Summing decoding) {
-  return decoding == Summing::kDecodingUInt4 ? 1 : decoding == Summing::kDecodingE2M1 ? 8 : 4;
+  return decoding == Summing::kDecodingUInt4 || is_mx(decoding) ? 1 : decoding == Summing::kDecodingE2M1 ? 8 : 4;
 }
 
 /// What the tensor cores add up in, and what the main loop does.
@@ -110,10 +115,10 @@ constexpr std::array kTiles = [] {
 
       {kTiled, 128, 192, kE4M3, true}, {kTiled, 256, 128, kE4M3, true},
 
-      {kWeightOnly, 8, 128, kDecodingUInt4}, {kWeightOnly, 16, 128, kDecodingE2M1},
-      {kWeightOnly, 32, 128, kDecodingUInt4}, {kWeightOnly, 64, 128, kDecodingE2M1},
-      {kWeightOnly, 128, 128, kDecodingE2M1},
-      {kWeightOnly, 64, 256, kDecodingUInt4}, {kWeightOnly, 128, 256, kDecodingE2M1},
+      {kWeightOnly, 8, 128, kDecodingUInt4}, {kWeightOnly, 16, 128, kMxCodes},
+      {kWeightOnly, 32, 128, kDecodingUInt4}, {kWeightOnly, 64, 128, kDecodingMx},
+      {kWeightOnly, 128, 128, kDecodingMx},
+      {kWeightOnly, 64, 256, kDecodingUInt4}, {kWeightOnly, 128, 256, kDecodingMx},
   });
 }();
 

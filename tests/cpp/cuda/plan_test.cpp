@@ -26,7 +26,7 @@ Problem int4_layer(int m, int n, int k) {
 Problem random_problem(test::Random& random) {
   const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
   const int n = extent(16);
-  auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(12));
+  auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(14));
   // Only grouped products have unscaled operands.
   if (is_unscaled(summing)) summing = Summing::kE4M3;
   const auto input = static_cast<Input>(random.below(4));

@@ -43,6 +43,8 @@ const Case kCases[] = {{{1, 264, 4624, kBF16, kBF16, kUInt4, 128, kFP32, true}},
                        {{130, 264, 400, kBF16, kBF16, kE4M3, 128, kFP32}, 2},
                        {{5, 136, 1040, kBF16, kFP32, kE2M1, 32, kE8M0}},
                        {{130, 264, 400, kFP16, kFP32, kE2M1, 16, DType::kE4M3, false, true}},
+                       {{9, 136, 400, kFP16, kFP32, kE4M3, 64, kFP32, false, false, 30}},
+                       {{70, 264, 272, kFP16, kFP32, kUInt4, 128, kBF16, true, false, -30}},
                        {{24, 8, 16, kBF16, kBF16, kE2M1, 16, DType::kE4M3}}};
 
 // Few enough for a race detector.

@@ -45,7 +45,7 @@ GpuWeightOnly::GpuWeightOnly(const WeightOnlyCase& c) : GpuResult(Tensor(c.outpu
   const Tensor globals = random.floats(DType::kFloat32, c.n, 1);
   const Tensor scales(c.scale_dtype, c.n, groups);
   const bool has_globals = c.scale_dtype == DType::kE4M3;
-  const float size = bits_of(c.coding) == 4 ? 0x1p-4f : 0x1p-9f;
+  const float size = std::ldexp(bits_of(c.coding) == 4 ? 0x1p-4f : 0x1p-9f, c.exponent);
   for (int64_t i = 0; i < c.n * groups; ++i) {
     ScaleGrid::of(scales).store(0, i / groups, i % groups, (std::abs(random.value()) + 1) * size);
   }

@@ -19,6 +19,8 @@ struct WeightOnlyCase {
   DType scale_dtype;
   bool has_zeros = false;
   bool has_bias = false;
+  /// The scales are larger by this power of two.
+  int exponent = 0;
 };
 
 std::string name(const WeightOnlyCase& c);

@@ -9,6 +9,8 @@
 //
 // Either the blocks of a cluster split K for one tile, or a block walks over tiles and TMA stores them. Every sum is
 // made in the same order whatever the tile, so only a split changes the bits.
+//
+// mx.cuh and mx_codes.cuh have the producers and multipliers for MXFP8 weights that are not packed.
 #pragma once
 
 #include <climits>
@@ -18,10 +20,16 @@
 #include "cuda/sm90/tiled/epilogue.cuh"
 #include "cuda/sm90/tiled/schedule.cuh"
 #include "cuda/sm90/weight_only/multiplier.cuh"
+#include "cuda/sm90/weight_only/mx.cuh"
+#include "cuda/sm90/weight_only/mx_codes.cuh"
 
 namespace octad::cuda::sm90 {
 
 constexpr int kDecodingWarps = WeightOnlyLayout::kConsumerThreads / 32;
+
+template <class S>
+using MultiplierOf = std::conditional_t<S::kKeepsCodes, MxCodesMultiplier<S>,
+                                        std::conditional_t<S::kIsMx, MxMultiplier<S>, DecodingMultiplier<S>>>;
 
 /// Lays a warp's 16 rows of a strip out in its box, which has a row of 128 swizzled bytes for each token.
 template <DType kType, int kRegisters>
@@ -93,7 +101,7 @@ __device__ __forceinline__ void decode_and_multiply(const KernelParams& p, const
   }
   for (ScheduleOf<S> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
-    DecodingMultiplier<S> multiplier(p, shared_memory, layout, origin);
+    MultiplierOf<S> multiplier(p, shared_memory, layout, origin);
     // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
@@ -125,6 +133,7 @@ __device__ __forceinline__ void prefetch_row_factors(const KernelParams& p, cons
   const int rows = min(p.rows, p.padded_rows - origin.row);
   ptx::prefetch_bytes(origin.packed_weights(p) + p.fragments.row_scales() + 4 * origin.row, 4 * rows);
   ptx::prefetch_bytes(origin.packed_weights(p) + p.fragments.row_zeros() + origin.row, rows);
+  ptx::prefetch_bytes(origin.packed_weights(p) + p.fragments.row_exponents() + origin.row, rows);
 }
 
 /// Called by one thread of each of two warps.
@@ -134,7 +143,11 @@ __device__ __forceinline__ void stream_operand(const KernelParams& p, uint32_t s
   const KRange range(p);
   for (ScheduleOf<S> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
-    if (takes_weights) {
+    if constexpr (S::kKeepsCodes) {
+      stream_mx_codes<S>(p, shared, layout, origin, range, ring, takes_weights);
+    } else if (S::kIsMx && takes_weights) {
+      stream_mx(p, shared + layout.weights_offset(), origin.row, range, ring);
+    } else if (takes_weights) {
       const Slab slab{origin.row, p.rows, shared + layout.weights_offset(), layout.weight_stage_bytes(),
                       layout.row_bytes};
       if (S::kIsGrouped) prefetch_row_factors(p, origin);
@@ -157,7 +170,7 @@ __global__ void __maxnreg__(S::layout().launch_registers())
                                 p.stages,   p.is_persistent};
   const Ring ring{shared + layout.barriers_offset(), p.stages};
   const int warp = warp_index();
-  if (warp == kDecodingWarps) ring.init(2, WeightOnlyLayout::kConsumerThreads);
+  if (warp == kDecodingWarps) ring.init(S::kKeepsCodes ? 2 + kMxScaleThreads : 2, WeightOnlyLayout::kConsumerThreads);
   __syncthreads();
 
   if (warp < kDecodingWarps) {
@@ -165,6 +178,9 @@ __global__ void __maxnreg__(S::layout().launch_registers())
     decode_and_multiply<S>(p, shared_memory, layout, ring);
   } else {
     ptx::shrink_registers<WeightOnlyLayout::kProducerRegisters>();
+    if constexpr (S::kKeepsCodes) {
+      if (warp >= kDecodingWarps + 2) stream_mx_scales<S>(p, shared, layout, ring);
+    }
     if (warp < kDecodingWarps + 2 && ptx::elect_one())
       stream_operand<S>(p, shared, layout, ring, warp == kDecodingWarps);
   }

@@ -22,6 +22,8 @@ struct DecodingShape {
   static constexpr bool kIsGrouped = kGrouped;
   static constexpr Coding kCoding = coding_of(kSumming);
   static constexpr int kGroups = groups_per_stage(kSumming);
+  static constexpr bool kKeepsCodes = kSumming == Summing::kMxCodes;
+  static constexpr bool kIsMx = kSumming == Summing::kDecodingMx;
   static OCTAD_INLINE constexpr WeightOnlyLayout layout() { return {kTokens, kRows, kGroups}; }
   static constexpr int kStrips = layout().strips_per_group();
   using Sums = float[kStrips][kTokens / 2];
@@ -30,11 +32,53 @@ struct DecodingShape {
 /// The first of a warp's 16 rows in a strip, within the tile.
 __device__ __forceinline__ int fragment_row(int strip) { return 2 * strip * kStripRows + warp_index() * kFragmentRows; }
 
+/// Of 16 terms.
+constexpr int kChunkSteps = 4;
+
+/// Adds the next `count` stages, at least one, to `sums`. `weights` reads and decodes each half of a strip's terms.
+template <class S, class Weights>
+__device__ __forceinline__ void multiply_stages(Weights& weights, typename S::Sums& sums, uint32_t token_ring,
+                                                int count, Ring& ring) {
+  constexpr int kChunks = 2 * S::kStrips;
+  // The sums must have their first values before the first product starts.
+#pragma unroll
+  for (auto& strip : sums) ptx::claim(strip);
+  uint32_t previous = 0;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i, previous = ring.empty(), ring.advance()) {
+    ring.wait_until_full();
+    const uint32_t tokens = token_ring + ring.stage * 2 * S::kTokens * ptx::kHandlesPerRow;
+    typename Weights::Chunk codes[kChunks];
+    weights.read_codes(codes[0], ring.stage, 0, 0);
+#pragma unroll
+    for (int strip = 0; strip < S::kStrips; ++strip) weights.read_scales(ring.stage, strip);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int half = chunk / S::kStrips;
+      const int strip = chunk % S::kStrips;
+      const int next = chunk + 1;
+      if (next < kChunks) weights.read_codes(codes[next], ring.stage, next % S::kStrips, next / S::kStrips);
+      uint4 operands[kChunkSteps];
+      weights.decode(operands, codes[chunk], strip, half);
+      ptx::add_product<S::kType>(sums[strip], operands, tokens + half * S::kTokens * ptx::kHandlesPerRow);
+      ptx::wait_for_products<1>();
+      if (chunk == 0 && i > 0) ptx::arrive(previous);
+    }
+  }
+  ptx::wait_for_products<0>();
+  ptx::arrive(previous);
+#pragma unroll
+  for (auto& strip : sums) ptx::claim(strip);
+}
+
+/// For packed weights.
 template <class S>
 class DecodingMultiplier {
   using Codes = Decoder<S::kCoding, S::kType>;
 
  public:
+  using Chunk = uint4[Codes::kStepWords];
+
   /// A warp beyond the tile's rows decodes some others, and those sums are dropped.
   __device__ __forceinline__ DecodingMultiplier(const KernelParams& p, const uint8_t* shared,
                                                 const WeightOnlyLayout& layout, const TileOrigin& origin)
@@ -51,45 +95,9 @@ class DecodingMultiplier {
 
   /// Adds the next `count` stages, at least one, to `sums`, and scales them by their rows.
   __device__ __forceinline__ void run(typename S::Sums& sums, int count, Ring& ring) {
-    // The sums must have their first values before the first product starts.
-#pragma unroll
-    for (auto& strip : sums) ptx::claim(strip);
-    uint32_t previous = 0;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i, previous = ring.empty(), ring.advance()) {
-      ring.wait_until_full();
-      const int offset = ring.stage * stage_bytes_;
-      const uint32_t tokens = tokens_ + ring.stage * 2 * S::kTokens * ptx::kHandlesPerRow;
-      uint4 slices[kChunks][Codes::kStepWords];
-      read_codes(slices[0], offset, 0);
-#pragma unroll
-      for (int strip = 0; strip < S::kStrips; ++strip) {
-        read_groups<S::kCoding, S::kType>(groups_[strip], units_[strip] + offset, p_.fragments, p_.scale_dtype,
-                                          factors_[strip]);
-      }
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int half = chunk / S::kStrips;
-        const int strip = chunk % S::kStrips;
-        if (chunk + 1 < kChunks) read_codes(slices[chunk + 1], offset, chunk + 1);
-        uint32_t words[kSteps * Codes::kStepWords];
-        memcpy(words, slices[chunk], sizeof words);
-        uint4 operands[kSteps];
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          operands[step] = Codes::decode(words + step * Codes::kStepWords,
-                                         groups_[strip][(half * kSteps + step) * S::kGroups / (2 * kSteps)]);
-        }
-        ptx::add_product<S::kType>(sums[strip], operands, tokens + half * S::kTokens * ptx::kHandlesPerRow);
-        ptx::wait_for_products<1>();
-        if (chunk == 0 && i > 0) ptx::arrive(previous);
-      }
-    }
-    ptx::wait_for_products<0>();
-    ptx::arrive(previous);
+    multiply_stages<S>(*this, sums, tokens_, count, ring);
 #pragma unroll
     for (int strip = 0; strip < S::kStrips; ++strip) {
-      ptx::claim(sums[strip]);
 #pragma unroll
       for (int i = 0; i < S::kTokens / 2; ++i) {
         sums[strip][i] = __fmul_rn(sums[strip][i], i % 4 < 2 ? factors_[strip].of_sums.x : factors_[strip].of_sums.y);
@@ -97,17 +105,29 @@ class DecodingMultiplier {
     }
   }
 
- private:
-  // Of 16 terms, in a chunk.
-  static constexpr int kSteps = 4;
-  static constexpr int kChunks = 2 * S::kStrips;
-
-  __device__ __forceinline__ void read_codes(uint4 (&slices)[Codes::kStepWords], int offset, int chunk) const {
-    const auto* own = reinterpret_cast<const uint4*>(units_[chunk % S::kStrips] + offset) + lane_index();
+  __device__ __forceinline__ void read_codes(Chunk& chunk, int stage, int strip, int half) const {
+    const auto* own = reinterpret_cast<const uint4*>(units_[strip] + stage * stage_bytes_) + lane_index();
 #pragma unroll
-    for (int i = 0; i < Codes::kStepWords; ++i) slices[i] = own[(chunk / S::kStrips * Codes::kStepWords + i) * 32];
+    for (int i = 0; i < Codes::kStepWords; ++i) chunk[i] = own[(half * Codes::kStepWords + i) * 32];
   }
 
+  __device__ __forceinline__ void read_scales(int stage, int strip) {
+    read_groups<S::kCoding, S::kType>(groups_[strip], units_[strip] + stage * stage_bytes_, p_.fragments,
+                                      p_.scale_dtype, factors_[strip]);
+  }
+
+  __device__ __forceinline__ void decode(uint4 (&operands)[kChunkSteps], const Chunk& chunk, int strip,
+                                         int half) const {
+    uint32_t words[kChunkSteps * Codes::kStepWords];
+    memcpy(words, chunk, sizeof words);
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      operands[step] = Codes::decode(words + step * Codes::kStepWords,
+                                     groups_[strip][(half * kChunkSteps + step) * S::kGroups / (2 * kChunkSteps)]);
+    }
+  }
+
+ private:
   const KernelParams& p_;
   uint32_t tokens_;
   int stage_bytes_;
