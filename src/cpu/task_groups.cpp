@@ -52,6 +52,7 @@ void TaskGroups::load_groups(int first_group) {
   const int64_t codes_ahead = ahead_of((int64_t{first_group} << group_shift_) * col_bytes_);
   for (int slot = 0; slot < plan_.task_panels; ++slot) {
     const int64_t panel = first_panel_ + (slot < panels_ ? slot : 0);
+    for (const uint8_t* codes : codes_) prefetch_ahead(codes, kHeadStartBytes, codes_ahead + slot * kHeadStartBytes);
     if (layout_.w.shares_scales) {
       const float* shared = static_cast<const float*>(layout_.scales(panel).data) + first_group;
       kernels::prefetch<kernels::CacheLevel::kL2>(shared, ahead / kPanelRows * scale_bytes);
@@ -63,7 +64,6 @@ void TaskGroups::load_groups(int first_group) {
     const uint8_t* zeros = layout_.w.has_zeros ? layout_.zeros(panel) + first : nullptr;
     prefetch_ahead(scales, next_size * scale_bytes, ahead * scale_bytes);
     if (zeros != nullptr) prefetch_ahead(zeros, next_size, ahead);
-    for (const uint8_t* codes : codes_) prefetch_ahead(codes, kHeadStartBytes, codes_ahead + slot * kHeadStartBytes);
     kernels_.widen_groups(scales, zeros, layout_.w.scale_dtype, count, scales_[0] + slot * kPanelRows,
                           zeros_[0] + slot * kPanelRows);
   }
