@@ -69,15 +69,20 @@ def column_multiple(layout: str, dtype: torch.dtype) -> int:
     return TMA_ALIGNMENT_BYTES // dtype.itemsize if layout in ("tma", "packed") else 1 if layout == "column" else 0
 
 
+def _at_least_one(size: int) -> int:
+    # Older compilers cannot trace `sym_max` of plain integers, and make a `sym_max` of `max` themselves.
+    return max(size, 1) if torch.compiler.is_dynamo_compiling() else torch.sym_max(size, 1)  # type: ignore[no-untyped-call, no-any-return]
+
+
 def empty_scales(shape: Sequence[int], multiple: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`shape` is that of the scales, and `multiple` their `column_multiple`."""
     if multiple == 0:
         return torch.empty(shape, dtype=dtype, device=device)
-    strides = [1, torch.sym_max(ceil_div(shape[-2], multiple) * multiple, 1)]
-    stride = strides[1] * torch.sym_max(shape[-1], 1)
+    strides = [1, _at_least_one(ceil_div(shape[-2], multiple) * multiple)]
+    stride = strides[1] * _at_least_one(shape[-1])
     for size in reversed(shape[:-2]):
         strides = [stride, *strides]
-        stride = stride * torch.sym_max(size, 1)
+        stride = stride * _at_least_one(size)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
