@@ -55,7 +55,8 @@ struct Producer {
 };
 
 struct Rule {
-  using Arguments = Run<OptionalTensor, OptionalTensor, OptionalNumber, OptionalNumber, bool, bool, OptionalTensor>;
+  using Arguments =
+      Run<OptionalTensor, OptionalTensor, OptionalNumber, OptionalNumber, bool, bool, bool, OptionalTensor>;
 
   OptionalTensor scale;
   OptionalTensor scale_floor;
@@ -63,6 +64,7 @@ struct Rule {
   OptionalNumber amax_cap;
   bool truncates;
   bool skips_non_finite;
+  bool uses_reciprocal;
   OptionalTensor row_counts;
 };
 
@@ -73,6 +75,7 @@ void quantize_out(const Tensor& x, const Producer& producer, const Rule& rule, c
                           .scale_floor = temporaries.readable({operation, "scale_floor"}, rule.scale_floor),
                           .truncates = rule.truncates,
                           .skips_non_finite = rule.skips_non_finite,
+                          .uses_reciprocal = rule.uses_reciprocal,
                           .row_counts = temporaries.readable({operation, "row_counts"}, rule.row_counts)};
   if (rule.amax_floor) options.amax_floor = static_cast<float>(*rule.amax_floor);
   if (rule.amax_cap) options.amax_cap = static_cast<float>(*rule.amax_cap);
@@ -162,13 +165,14 @@ Operand allocate_product(Shape a, int64_t n, DType dtype, Device device) {
 
 /// `a` holds floats if it has no scales.
 struct Factors {
-  using Arguments = Run<Tensor, OptionalTensor, Encoding, Weights, OptionalTensor, bool>;
+  using Arguments = Run<Tensor, OptionalTensor, Encoding, Weights, OptionalTensor, int64_t, bool>;
 
   Tensor a;
   OptionalTensor a_scales;
   Encoding a_encoding;
   Weights w;
   OptionalTensor bias;
+  int64_t activations;
   bool batch_invariant;
 };
 
@@ -182,7 +186,8 @@ void matmul_out(const Factors& factors, const Tensor& out) {
   MatmulArgs args{.a = a,
                   .w = w,
                   .out = view_of({"matmul", "out"}, out),
-                  .bias = temporaries.readable({"matmul", "bias"}, factors.bias)};
+                  .bias = temporaries.readable({"matmul", "bias"}, factors.bias),
+                  .activations = optional_format_of(factors.activations)};
   if (factors.w.group_index && w.codes.rank == 2) {
     const TensorView index = temporaries.on_cpu(kW.group_index(), *factors.w.group_index);
     args.group_order = order_groups(index, ops::shape_of(w.scales).back());
@@ -231,9 +236,9 @@ STABLE_TORCH_LIBRARY(octad, library) {
   const std::string producer = "bool is_silu_mul, Tensor? weight, float eps, Tensor(a!)? residual";
   const std::string rule =
       "Tensor? scale, Tensor? scale_floor, float? amax_floor, float? amax_cap, bool truncate, bool skip_non_finite, "
-      "Tensor? row_counts";
+      "bool reciprocal, Tensor? row_counts";
   const std::string factors = "Tensor a, Tensor? a_scales, " + Encoding::schema("a") + ", " + Weights::schema("w") +
-                              ", Tensor? bias, bool batch_invariant";
+                              ", Tensor? bias, int activations, bool batch_invariant";
   define("quantize(Tensor x, int format) -> (Tensor, Tensor)");
   define("quantize_with(Tensor x, " + producer + ", " + rule + ", " + Encoding::schema("out") +
          ", ScalarType scale_dtype, int column_multiple) -> (Tensor, Tensor)");

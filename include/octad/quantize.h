@@ -31,6 +31,8 @@ struct QuantizeOptions {
   bool truncates = false;
   /// Leaves NaNs and infinities out of a block's largest magnitude. A NaN gets the code 0, and an infinity saturates.
   bool skips_non_finite = false;
+  /// Makes a dynamic scale `amax * (1 / Q)`, as kernels built with fast math do. Its last bit may differ.
+  bool uses_reciprocal = false;
 
   /// int32 or int64 `[E]` for `x` of `[E, M, K]`, or `[1]` for `[M, K]`: only that many rows of each matrix are read
   /// and written. The scale of a block of several rows, none of which counts, is unspecified.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from octad import _mode, _native, _ops
 from octad._checks import check_dtype, check_tensor, check_type
+from octad._format import Format, as_format, handle_of
 from octad._qtensor import QTensor
 
 
@@ -15,18 +16,21 @@ def matmul(
     w: QTensor,
     bias: Tensor | None = None,
     *,
+    activations: Format | str | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`a @ w.T + bias` for `a` of shape `[..., K]` and `w` of `[N, K]`, summed in float32 or int32 and rounded once.
 
     The result has `out_dtype`, or else the dtype of `out`, or else that of `a`: bfloat16 if `a` is quantized.
+    With `activations`, a device that has arithmetic for that format quantizes a float `a` on the way, as a layer does.
     """
     left, default_dtype = activation_arguments("matmul", a)
     check_type("matmul", "w", w, QTensor, "a QTensor")
     if bias is not None:
         check_tensor("matmul", "bias", bias)
-    operands = (*left, *w._weight_arguments(), bias, _mode.batch_invariant)
+    format = handle_of(None if activations is None else as_format("matmul", "activations", activations))
+    operands = (*left, *w._weight_arguments(), bias, format, _mode.batch_invariant)
     return multiply("matmul", (_ops.matmul, _ops.matmul_out), operands, default_dtype, out_dtype, out)
 
 

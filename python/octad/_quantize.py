@@ -31,6 +31,7 @@ class QuantizeOptions(TypedDict, total=False):
     scale_floor: float | Tensor | None
     truncate: bool
     skip_non_finite: bool
+    reciprocal: bool
     clip: bool
     full_range: bool
     divide: bool
@@ -59,6 +60,7 @@ def quantize(x: Tensor | QTensor, format: Format | str, **options: "Unpack[Quant
         offsets: In the scale layout `expert`, each expert's first row and, without `row_counts`, the last one's end.
         truncate: Rounds integer codes toward zero.
         skip_non_finite: Leaves NaNs and infinities out of the scales. A NaN gets the code 0; an infinity saturates.
+        reciprocal: Makes a dynamic scale `amax * (1 / Q)`, as kernels built with fast math do.
         clip: Searches each block for the narrower range with the least squared error. With it, only `scale_layout`,
             `scale_dtype` and `out` apply. With the next three, and for formats other than e4m3, e4m3fnuz and int8,
             those and `amax_floor` and `amax_cap` do.
@@ -194,7 +196,9 @@ def _rule(operation: str, device: torch.device, options: QuantizeOptions) -> tup
     truncate, skip_non_finite = options.get("truncate", False), options.get("skip_non_finite", False)
     check_type(operation, "truncate", truncate, bool, "True or False")
     check_type(operation, "skip_non_finite", skip_non_finite, bool, "True or False")
-    return scale, scale_floor, amax_floor, amax_cap, truncate, skip_non_finite
+    reciprocal = options.get("reciprocal", False)
+    check_type(operation, "reciprocal", reciprocal, bool, "True or False")
+    return scale, scale_floor, amax_floor, amax_cap, truncate, skip_non_finite, reciprocal
 
 
 def _check_output(operation: str, out: QTensor, format: Format, options: QuantizeOptions) -> None:

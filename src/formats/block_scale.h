@@ -27,11 +27,16 @@ struct QuantizeRule {
   bool skips_non_finite = false;
   float amax_floor = kSmallestAmax;
   float amax_cap = INFINITY;
+  bool uses_reciprocal = false;
 
   bool operator==(const QuantizeRule&) const = default;
 
   [[nodiscard]] OCTAD_INLINE float largest_code() const {
     return code_dtype == DType::kE4M3 ? kE4M3Max : code_dtype == DType::kInt8 ? 127.0f : kE4M3Max / 2;
+  }
+
+  [[nodiscard]] OCTAD_INLINE float reciprocal_of_largest_code() const {
+    return code_dtype == DType::kE4M3 ? 1 / kE4M3Max : code_dtype == DType::kInt8 ? 1 / 127.0f : 2 / kE4M3Max;
   }
 
   /// A value's share in its block's `amax_bits`. These are compared as integers, so that a NaN wins.
@@ -43,7 +48,8 @@ struct QuantizeRule {
   [[nodiscard]] OCTAD_INLINE float dynamic_scale(uint32_t amax_bits, float scale_floor = 0) const {
     if (amax_bits >= kFloatInfinityBits) return float_from_bits(kFloatNanBits);
     const float amax = float_from_bits(amax_bits);
-    const float scale = (amax < amax_floor ? amax_floor : amax > amax_cap ? amax_cap : amax) / largest_code();
+    const float bounded = amax < amax_floor ? amax_floor : amax > amax_cap ? amax_cap : amax;
+    const float scale = uses_reciprocal ? bounded * reciprocal_of_largest_code() : bounded / largest_code();
     return as_stored(scale_floor > scale ? scale_floor : scale);
   }
 

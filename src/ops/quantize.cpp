@@ -104,6 +104,7 @@ class Request {
     if (!options_.scale) return;
     const char* expected = "none beside a static scale";
     if (options_.scale_floor) argument("scale_floor").refuse(expected, "one");
+    if (options_.uses_reciprocal) argument("uses_reciprocal").refuse(expected, "one");
     if (std::isfinite(cap)) argument("amax_cap").refuse(expected, describe(cap));
     if (floor != kSmallestAmax) argument("amax_floor").refuse(expected, describe(floor));
   }
@@ -126,9 +127,10 @@ class Request {
   }
 
   [[nodiscard]] QuantizeRule rule() const {
-    return {out_.codes.dtype,    out_.format.scale == ScaleType::kE8M0 ? DType::kUInt8 : out_.scales.dtype,
-            options_.truncates,  options_.skips_non_finite,
-            options_.amax_floor, options_.amax_cap};
+    return {out_.codes.dtype,        out_.format.scale == ScaleType::kE8M0 ? DType::kUInt8 : out_.scales.dtype,
+            options_.truncates,      options_.skips_non_finite,
+            options_.amax_floor,     options_.amax_cap,
+            options_.uses_reciprocal};
   }
 
   template <class Visit>

@@ -29,7 +29,7 @@ bool has_own_rounding(const QuantizeOptions& options) {
 void check_options(const QuantizedView& out, const QuantizeOptions& options) {
   const bool is_e2m1 = out.format.element == Element::kE2M1;
   const bool holds_integers = !is_e2m1 && !WeightRule{out.format.element}.has_float8_codes();
-  const std::array<std::pair<std::string_view, bool>, 11> unfit{
+  const std::array<std::pair<std::string_view, bool>, 12> unfit{
       {{"producer", options.producer.index() != 0},
        {"scale", options.scale.has_value()},
        {"scale_floor", options.scale_floor.has_value()},
@@ -37,6 +37,7 @@ void check_options(const QuantizedView& out, const QuantizeOptions& options) {
        {"amax_cap", options.amax_cap != INFINITY && options.clips},
        {"truncates", options.truncates},
        {"skips_non_finite", options.skips_non_finite},
+       {"uses_reciprocal", options.uses_reciprocal},
        {"row_counts", options.row_counts.has_value()},
        {"fills_range", options.fills_range && (options.clips || !holds_integers)},
        {"divides", options.divides && (options.clips || !holds_integers)},

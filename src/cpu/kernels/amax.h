@@ -110,7 +110,9 @@ void make_scales(const QuantizeRule& shared_rule, const uint32_t* amax_bits, flo
     if (amax_bits != nullptr) {
       const auto amax = load_elements<V, DType::kFloat32>(amax_bits, i);
       const auto capped = V::at_most(amax, V::broadcast(rule.amax_cap));
-      const auto least = (amax < rule.amax_floor ? V::broadcast(rule.amax_floor) : capped) / rule.largest_code();
+      const auto bounded = amax < rule.amax_floor ? V::broadcast(rule.amax_floor) : capped;
+      const auto least =
+          rule.uses_reciprocal ? bounded * rule.reciprocal_of_largest_code() : bounded / rule.largest_code();
       scale = scale > least ? scale : least;
       scale = as_bits<V>(amax) < kFloatInfinityBits ? scale : as_floats<V>(splat<V>(kFloatNanBits));
     }
