@@ -92,6 +92,7 @@ def quantize(
     amax_cap: float = torch.inf,
     truncate: bool = False,
     skip_non_finite: bool = False,
+    reciprocal: bool = False,
 ) -> QTensor:
     """The quantizer's rule in IEEE float32. Divisors are tensors, since torch multiplies by a number's reciprocal."""
     element, block, is_e8m0 = parts(format)
@@ -99,7 +100,8 @@ def quantize(
     matrices = torch.atleast_2d(x.detach().float())
     amax = _largest_per_block(matrices.abs().nan_to_num(0, 0) if skip_non_finite else matrices.abs(), block)
     if scale is None:
-        scales = amax.clamp(amax_floor, amax_cap) / torch.full_like(amax, highest)
+        bounded, largest = amax.clamp(amax_floor, amax_cap), torch.full_like(amax, highest)
+        scales = bounded * (torch.ones_like(amax) / largest) if reciprocal else bounded / largest
         scales = scales.clamp(min=scale_floor).where(amax.isfinite(), torch.nan)
     else:
         scales = torch.ones_like(amax) * scale

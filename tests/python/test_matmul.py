@@ -224,3 +224,15 @@ def test_autograd_notices_that_out_was_overwritten():
     octad.matmul(torch.randn(3, 128), operands.weights(8, 128, device="cpu"), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("m", [3, 140])
+@pytest.mark.parametrize(("weights", "format"), [("e4m3:128x128", "e4m3:1x128"), ("int8:row", "int8:row")])
+def test_activations_are_quantized_on_the_way_as_by_a_layer(backend, m, weights, format):
+    x, w = (
+        operands.floats(m, 384, device=backend.device),
+        operands.weights(72, 384, device=backend.device, format=weights),
+    )
+    backend.assert_product(octad.matmul(x, w, activations=format), backend.layer_input(x, format), w)
+    with pytest.raises(ValueError, match="activations: expected none, since a is quantized already"):
+        octad.matmul(octad.quantize(x, format), w, activations=format)

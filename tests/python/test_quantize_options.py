@@ -175,3 +175,12 @@ def test_autograd_notices_that_out_was_overwritten():
     octad.quantize(torch.randn(3, 8), "int8:row", out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("format", ["e4m3:1x128", "e4m3fnuz:row", "int8:1x32", "e4m3:128x128", "int8:tensor"])
+def test_reciprocal_multiplies_where_the_rule_divides(backend, format):
+    x = operands.floats(150, 384, device=backend.device)
+    expected = reference.quantize(x.cpu(), format, reciprocal=True)
+    reference.assert_same_bits(octad.quantize(x, format, reciprocal=True), expected)
+    with pytest.raises(ValueError, match="reciprocal: expected none beside a static scale"):
+        octad.quantize(x, format, reciprocal=True, scale=1)

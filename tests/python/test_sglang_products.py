@@ -127,10 +127,14 @@ def test_the_cutlass_block_product_takes_transposed_scales(device):
         ("int8", int8_utils.apply_w8a8_block_int8_linear),
     ],
 )
-def test_block_linears_quantize_their_input_on_every_device(device, shape, element, linear):
+def test_block_linears_quantize_their_input(fast_backend, shape, element, linear):
+    device = fast_backend.device
     x, bias = operands.floats(*shape, device=device, dtype=torch.half), operands.floats(72, device=device)
     w = operands.weights(72, 256, device=device, format=f"{element}:128x128")
-    a = reference.quantize(x, f"{element}:1x128", truncate=element == "int8")
+    if element == "e4m3" and device.type == "cuda":
+        a = reference.quantize(x, GROUPS) if fast_backend.has_arithmetic(GROUPS) else x
+    else:
+        a = reference.quantize(x, f"{element}:1x128", truncate=element == "int8", reciprocal=element == "e4m3")
     assert_product(linear(x, w.codes, [128, 128], w.scales, bias=bias), a, w, bias, torch.half)
 
 

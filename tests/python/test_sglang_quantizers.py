@@ -23,6 +23,7 @@ PACKED = {**TMA, "scale_ue8m0": True}
 def assert_quantized(result, x, format, layout="row", **options):
     """To the strides of the scales."""
     codes, scales = result
+    options["reciprocal"] = format.startswith("e4m3:1x") and not format.endswith("e8m0")
     expected = layouts.arranged(reference.quantize(x.cpu(), format, **options), layout)
     assert_same_bits(codes, expected.codes)
     assert_same_bits(scales, expected.scales)
@@ -94,6 +95,12 @@ def test_int8_groups_are_truncated_to_their_last_element(device, dtype, group):
         assert_quantized(result, x, f"int8:1x{group}", amax_floor=0.5, truncate=True)
 
 
+def test_a_tie_among_subnormal_codes_falls_as_upstreams_does(device):
+    x = torch.zeros(1, 128, dtype=torch.bfloat16, device=device)
+    x[0, :2] = torch.tensor([1, 2.0**-16]) * 255 / 256
+    assert fp8_kernel.per_token_group_quant_fp8(x, 128)[0].float()[0, :2].tolist() == [448, 3 * 2.0**-9]
+
+
 def test_a_scale_just_above_a_power_of_two_rounds_up_and_is_stored_as_used(device):
     x = torch.zeros(3, 128, device=device)
     x[:, 0] = torch.tensor([448 * 2.0**-20, 448.0001 * 2.0**-20, 3.0])
@@ -117,7 +124,7 @@ def test_the_mask_and_the_fusion_work_in_any_layout_and_apart(device, is_fused, 
     format = f"{GROUPS}:e8m0" if flags else GROUPS
     for expert, count in enumerate(counts):
         rows = x[expert, :count].cpu()
-        expected = reference.quantize(reference.silu_mul(rows) if is_fused else rows, format)
+        expected = reference.quantize(reference.silu_mul(rows) if is_fused else rows, format, reciprocal=not flags)
         assert operands.is_unwritten(codes[expert, count:])
         for q, s in ((codes, scales), fresh):
             got = QTensor.from_codes(q[expert, :count], s[expert, :count], format, scale_layout=layout)
@@ -244,7 +251,7 @@ def test_mla_groups_are_padded_and_masked(device, rows, padded):
     assert rows == 0 or scales.stride() == (2 * padded, 1, padded)
     assert (masked_m.dtype, masked_m.tolist()) == (torch.int32, [rows, rows])
     got = QTensor.from_codes(codes[:, :rows], scales[:, :rows], GROUPS)
-    assert_same_bits(got, reference.quantize(x, GROUPS, amax_floor=1e-12))
+    assert_same_bits(got, reference.quantize(x, GROUPS, amax_floor=1e-12, reciprocal=True))
 
 
 def test_each_experts_scales_are_transposed(device):

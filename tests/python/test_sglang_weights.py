@@ -87,12 +87,20 @@ def test_blocks_dequantize_in_batches_and_past_padded_scales(device):
 @pytest.mark.parametrize("shape", [(70,), (6, 5, 32), (2, 3, 5, 32)], ids=str)
 def test_a_whole_tensor_gets_one_scale(device, shape):
     x = operands.floats(*shape, device=device).transpose(0, -1)
-    for function, element in ((fp8_utils.input_to_float8, "e4m3"), (int8_utils.input_to_int8, "int8")):
-        codes, scale = function(x)
-        expected = reference.quantize(x.flatten(), f"{element}:tensor", truncate=element == "int8")
-        assert (codes.shape, codes.is_contiguous()) == (x.shape, True)
-        assert_same_bits(codes.flatten(), expected.codes)
-        assert_same_bits(scale, expected.scales[0])
+    codes, scale = fp8_utils.input_to_float8(x)
+    expected = reference.quantize(x.flatten(), "e4m3:tensor")
+    assert_same_bits(codes.view(-1), expected.codes)
+    assert_same_bits(scale, expected.scales[0])
+    assert codes.shape == x.shape
+
+
+def test_int8_of_a_whole_tensor_is_truncated_after_rounding_to_its_dtype(device):
+    # 127 / 3 is 42.25 in bfloat16, and 3 times that is 127.
+    x = torch.tensor([[3, -1], [-3, 0.5]], dtype=torch.bfloat16, device=device).T
+    codes, scale = int8_utils.input_to_int8(x)
+    assert (codes.view(-1).tolist(), scale.item()) == ([127, -127, -42, 21], pytest.approx(1 / 42.25))
+    codes, scale = int8_utils.input_to_int8(torch.tensor([0, 2.0**-10], dtype=torch.half, device=device))
+    assert (codes.tolist(), scale.item()) == ([0, 63], pytest.approx(1 / 65504))
 
 
 def test_blocks_and_channels_are_rounded_again_under_one_scale(device):

@@ -33,26 +33,25 @@ def block_dequant(x_q_block: Tensor, x_s: Tensor, block_size: Sequence[int]) -> 
     return block_quant_dequant(x_q_block, x_s, block_size, torch.float32)
 
 
-def _quantize_whole(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    # The matrices under one scale must be evenly spaced.
-    stack = x if x.dim() in (2, 3) else x.reshape(1, x.numel()) if x.dim() < 2 else x.flatten(0, -3)
-    out = under_one_scale(x.new_empty(stack.shape, dtype=dtype), x.new_empty(1, dtype=torch.float32))
-    octad.quantize(stack, out.format, amax_floor=1e-12, truncate=dtype == torch.int8, skip_non_finite=True, out=out)
-    return out.codes.view(x.shape), out.scales.view(())
-
-
 @refuses_with(RuntimeError)
 def input_to_float8(x: Tensor, dtype: torch.dtype = FP8) -> tuple[Tensor, Tensor]:
     """Contiguous codes, and their one float32 scale without dimensions."""
     require_dtype("dtype", dtype, (FP8, torch.float8_e4m3fnuz), TypeError)
-    return _quantize_whole(x, dtype)
+    # The matrices under one scale must be evenly spaced.
+    stack = x if x.dim() in (2, 3) else x.reshape(1, x.numel()) if x.dim() < 2 else x.flatten(0, -3)
+    out = under_one_scale(x.new_empty(stack.shape, dtype=dtype), x.new_empty(1, dtype=torch.float32))
+    octad.quantize(stack, out.format, amax_floor=1e-12, skip_non_finite=True, out=out)
+    return out.codes.view(x.shape), out.scales.view(())
 
 
 @refuses_with(RuntimeError)
 def input_to_int8(x: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
     """Contiguous truncated codes, and their one float32 scale without dimensions."""
     require_dtype("dtype", dtype, (torch.int8,), TypeError)
-    return _quantize_whole(x, dtype)
+    # Upstream rounds the factor and each product to the type of `x`, which in bfloat16 decides one code in seven.
+    factor = (127 / x.abs().amax().clamp(min=1e-12)).clamp(max=torch.finfo(x.dtype).max)
+    q = octad.quantize((x * factor).reshape(1, x.numel()), "int8:tensor", scale=1.0, truncate=True)
+    return q.codes.view(x.shape), factor.float().reciprocal()
 
 
 def _to_one_scale(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,6 @@ def refuses_with(kind: Kind) -> Callable[[Callable[_Parameters, _Result]], Calla
     def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         name = function.__name__
 
-        @functools.wraps(function)
         def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
             try:
                 return function(*arguments, **keywords)
@@ -31,7 +30,7 @@ def refuses_with(kind: Kind) -> Callable[[Callable[_Parameters, _Result]], Calla
 
         # torch.compile keeps a limited number of graphs for a code object, so each function needs its own.
         call.__code__ = call.__code__.replace(co_name=name)
-        return call
+        return functools.wraps(function)(call)
 
     return decorate
 

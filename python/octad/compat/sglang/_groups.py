@@ -1,12 +1,16 @@
-"""The one quantizer behind all of upstream's per-token-group ones."""
+"""The one quantizer behind all of upstream's per-token-group ones.
+
+Float scales of FP8 have upstream's last bit, on which its own tests depend. Powers of two follow the exact rule.
+"""
 
 import torch
 from torch import Tensor
 
 import octad
 from octad import QTensor
+from octad._format import has_e8m0_scales
 from octad.compat.sglang._errors import fail, require_contiguous, require_multiple
-from octad.compat.sglang._operands import block_format, in_blocks
+from octad.compat.sglang._operands import FP8, block_format, in_blocks
 
 EPS = 1e-10
 
@@ -48,6 +52,7 @@ def quantize_groups(
         row_counts=masked_m,
         truncate=dtype == torch.int8,
         skip_non_finite=True,
+        reciprocal=dtype == FP8 and not is_ue8m0,
     )
 
 
@@ -70,5 +75,6 @@ def quantize_groups_into(
         row_counts=masked_m,
         truncate=codes.dtype == torch.int8,
         skip_non_finite=True,
+        reciprocal=codes.dtype == FP8 and not has_e8m0_scales(out.format),
         out=out,
     )

@@ -16,7 +16,7 @@ from octad.compat.sglang._errors import (
     require_rank,
 )
 from octad.compat.sglang._groups import check_groups, quantize_groups
-from octad.compat.sglang._operands import FP8, block_extents, in_blocks, in_rows
+from octad.compat.sglang._operands import FP8, block_extents, block_format, in_blocks, in_rows
 from octad.compat.sglang._ue8m0 import mxfp8_group_quantize
 
 _FP8_MAX = torch.finfo(FP8).max
@@ -46,6 +46,9 @@ def deepgemm_w8a8_block_fp8_linear_with_fallback(
     rows, w = _as_rows(input), in_blocks(weight, weight_scale, block_n, block_k)
     if input_scale is None:
         check_groups(rows, block_k)
+        if input.is_cuda and weight.dtype == FP8:
+            # Hopper's product quantizes while it waits for its weights.
+            return octad.matmul(input, w, bias, activations=block_format(FP8, 1, block_k))
         return _project(quantize_groups(rows, block_k, weight.dtype, layout="tma"), w, bias, input, input.dtype)
     if input.dtype != weight.dtype:
         fail("input_scale", f"None for an input of {input.dtype}", "a tensor")

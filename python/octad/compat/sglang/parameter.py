@@ -58,7 +58,7 @@ class BasevLLMParameter(torch.nn.Parameter):
     """A parameter that every rank holds whole."""
 
     def __new__(cls, data: Tensor, **kwargs: Any) -> "BasevLLMParameter":
-        return super().__new__(cls, data, False)  # type: ignore[arg-type]
+        return super().__new__(cls, data, False)
 
     def __init__(self, data: Tensor, weight_loader: Callable[..., object]) -> None:
         self.weight_loader = weight_loader

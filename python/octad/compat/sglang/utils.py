@@ -77,13 +77,20 @@ def unpack_cols(packed_q_w: Tensor, num_bits: int, size_k: int, size_n: int) -> 
 
 def _element_of(quant_type: ScalarType, zero_points: bool) -> str:
     """octad's element with the values of that type. Zero points use only those from 0 up."""
-    lowest, highest = operator.index(int(quant_type.min())), operator.index(int(quant_type.max()))
-    if zero_points and (quant_type.is_signed() or highest <= 0):
+    bits, bias, is_signed = (
+        operator.index(quant_type.size_bits),
+        operator.index(quant_type.bias),
+        quant_type.is_signed(),
+    )
+    if zero_points and is_signed:
         fail("quant_type", "an unsigned type beside zero_points", quant_type)
-    if highest & (highest + 1) != 0 or lowest not in (0, -highest - 1):
-        fail("quant_type", "a type without a bias, or with half its range for one", quant_type)
-    bits = len(f"{highest:b}")
-    return f"uint{bits}" if zero_points or lowest == 0 else f"int{bits + 1}"
+    if bias != 0 and (is_signed or bias != 2 ** (bits - 1)):
+        fail("quant_type", "a type without a bias, or an unsigned one with half its range for one", quant_type)
+    if bias != 0 and zero_points:
+        if bits not in (3, 4):
+            fail("quant_type", "uint3b4, uint4b8 or a type without a bias beside zero_points", quant_type)
+        return f"uint{bits - 1}"
+    return f"int{bits}" if is_signed or bias != 0 else f"uint{bits}"
 
 
 @refuses_with(AssertionError)
