@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import octad
-from timing import ROTATED_BYTES, Contender, host_time, measure
+from timing import Contender, host_time, measure
 
 # An H100 SXM's attainable bytes in a microsecond.
 MEMORY_RATE = 3.1e6
@@ -116,7 +116,7 @@ class Layer:
     def contender(self, tokens: int, kind: str) -> tuple[Contender, float]:
         """And the mean bytes of the experts that a call touches. Each call has its own routing, so they are cold."""
         model = self.model
-        few_experts = tokens * model.top_k * self.expert_bytes < ROTATED_BYTES
+        few_experts = tokens * model.top_k < model.experts
         ids = routings(model, tokens, kind, 64 if few_experts else 8)
         x = torch.randn(tokens, model.hidden, device="cuda", dtype=torch.bfloat16)
         weights = torch.rand(tokens, model.top_k, device="cuda").softmax(1)

@@ -32,8 +32,20 @@ struct Sorting {
   }
 };
 
-/// Fills `sorting.rows`, and lists the bundles of both products, which may be the same.
-void launch_sort(const Sorting& sorting, const Bundles& first, const Bundles& second, const Queue& queue);
+/// The start of each panel of an expert's weights, which is what a product reads first.
+struct PanelStarts {
+  const void* first = nullptr;
+  int64_t expert_bytes = 0;
+  int64_t panel_bytes = 0;
+  int panels = 0;
+  /// Of each start, as a multiple of 16.
+  int bytes = 0;
+};
+
+/// Fills `sorting.rows`, and lists the bundles of both products, which may be the same. Meanwhile it brings the
+/// `starts` of each pair's expert into L2, since memory would stand idle until the first product knows its bundles.
+void launch_sort(const Sorting& sorting, const Bundles& first, const Bundles& second, const PanelStarts& starts,
+                 const Queue& queue);
 
 /// Writes each pair's token to its row of `to`. Codes are made as `format` says.
 void launch_spread(const Sorting& sorting, const Matrix& x, const ScaledMatrix& to, const ActivationFormat& format,

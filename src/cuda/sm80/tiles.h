@@ -190,9 +190,9 @@ constexpr std::array kGroupedTiles = std::to_array<Tile>({
     {Operands::kBFloat16, {16, 64, 128}, {1, 4, 1}, 4, 4},
     {Operands::kBFloat16, {128, 128, 64}, {2, 2, 1}, 5, 2},
     {Operands::kFloat16ByFloat8, {16, 64, 128}, {1, 4, 1}, 4, 4},
-    {Operands::kFloat16ByFloat8, {64, 64, 128}, {1, 4, 1}, 3, 2},
+    {Operands::kFloat16ByFloat8, {64, 64, 128}, {2, 2, 1}, 3, 2},
     {Operands::kBFloat16ByFloat8, {16, 64, 128}, {1, 4, 1}, 4, 4},
-    {Operands::kBFloat16ByFloat8, {64, 64, 128}, {1, 4, 1}, 3, 2},
+    {Operands::kBFloat16ByFloat8, {64, 64, 128}, {2, 2, 1}, 3, 2},
     {Operands::kFloat16ByInt8, {32, 64, 128}, {1, 4, 1}, 4, 3},
     {Operands::kBFloat16ByInt8, {32, 64, 128}, {1, 4, 1}, 4, 3},
 

@@ -62,7 +62,6 @@ void run(const GroupedProduct& product, const Plan& plan, const Bundles& bundles
   params.has_scale_runs = params.has_scale_runs && product.extra_scales_stride % 4 == 0;
   params.experts = {.order = {bundles, ceil_div(w.n(), plan.rows * plan.cluster_blocks()), plan.band_tokens},
                     .are_listed_early = are_listed_early,
-                    .lookahead = plan.lookahead,
                     .weight_rows = is_unpacked(w) ? static_cast<int>(rows_per_expert(w)) : 0,
                     .weight_bytes = w.stride_bytes,
                     .weight_scale_bytes = w.scales_stride * 4,

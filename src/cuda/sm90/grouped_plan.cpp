@@ -1,15 +1,29 @@
 #include "cuda/sm90/grouped_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace octad::cuda::sm90 {
 namespace {
 
-// An expert's rows vary by about their root, and a second bundle of a few rows costs a whole tile.
-bool mostly_fits(const Spread& spread, int tokens) {
+// An expert's rows vary by about their root, and a second bundle of a few rows costs a whole tile. Up to two strips, a
+// tiled kernel pays next to nothing for tokens that are not there, so its one strip must have room for skew too.
+bool mostly_fits(const Spread& spread, const Tile& tile) {
   const auto usual = static_cast<double>(spread.usual_rows);
-  return std::min(usual + 2 * std::sqrt(usual), static_cast<double>(spread.rows)) <= tokens;
+  const bool is_one_strip = tile.family == Family::kTiled && tile.tokens == kStripRows;
+  const double most = is_one_strip ? 3 * usual : usual + 2 * std::sqrt(usual);
+  return std::min(most, static_cast<double>(spread.rows)) <= tile.tokens;
+}
+
+// Only an expert's own bundles share weights, so a taller band would only crowd L2 with tokens. It keeps room for one
+// that is twice as popular as usual, and for no more tokens than stay in L2 beside the weights.
+int band_tokens(const Problem& problem, const Spread& spread, const Tile& tile) {
+  constexpr int64_t kMostBytes = 16 << 20;
+  constexpr int64_t kFewestTokens = 512;
+  const int64_t token_bytes = int64_t{problem.k} * (is_decoding(problem.summing) ? 2 : 1);
+  const auto fitting = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(kMostBytes / token_bytes)));
+  return static_cast<int>(std::max(kFewestTokens, std::min(round_up(2 * spread.usual_rows, tile.tokens), fitting)));
 }
 
 int64_t count_columns(const Problem& problem, const Plan& plan) {
@@ -25,15 +39,20 @@ std::vector<Plan> legal_grouped_plans(const Problem& problem, const Spread& spre
     if (!tile.has(problem.summing)) continue;
     Plan plan = blank_plan(instance, tile.rows, false, problem);
     plan.is_grouped = plan.is_persistent = plan.stores_by_tma = true;
+    plan.band_tokens = band_tokens(problem, spread, tile);
     for (const Sharing sharing : {Sharing::kNone, Sharing::kTokens}) {
       const bool can_pair = tile.family == Family::kTiled && tile.tokens > kStripRows && problem.n > tile.rows;
       if (sharing == Sharing::kTokens && !can_pair) continue;
       plan.sharing = sharing;
       const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
       const int64_t tiles = spread.most_bundles(tile.tokens) * count_columns(problem, plan);
-      for (int per_sm = std::min(blocks_by_registers(plan), 2); per_sm > 0 && resident > 0; --per_sm) {
+      // Decoding keeps a second block on an SM busy. Other kernels gain more from a deeper ring.
+      const bool decodes = tile.family == Family::kWeightOnly;
+      for (int per_sm = std::min(blocks_by_registers(plan), decodes ? 2 : 1); per_sm > 0 && resident > 0; --per_sm) {
         plan.blocks = static_cast<int>(std::min(tiles, int64_t{resident} * per_sm));
-        if (fit_stages(plan, kMaxStages, per_sm, device)) plans.push_back(plan);
+        if (!fit_stages(plan, kMaxStages, per_sm, device)) continue;
+        plans.push_back(plan);
+        break;
       }
     }
   }
@@ -44,11 +63,9 @@ Plan choose_grouped_plan(const Problem& problem, const Spread& spread, const Dev
   const std::vector<Plan> plans = legal_grouped_plans(problem, spread, device);
   const Plan* chosen = &plans.front();
   for (const Plan& plan : plans) {
-    const int tokens = chosen->tile().tokens;
     const bool fills_gpu = spread.usual_bundles(plan.tile().tokens) * count_columns(problem, plan) >= device.sm_count;
-    if (plan.tile().tokens == tokens ? plan.sharing != chosen->sharing : fills_gpu && !mostly_fits(spread, tokens)) {
-      chosen = &plan;
-    }
+    // A tile's pairs follow its single blocks.
+    if (plan.instance == chosen->instance || (fills_gpu && !mostly_fits(spread, chosen->tile()))) chosen = &plan;
   }
   return *chosen;
 }

@@ -58,7 +58,6 @@ struct Experts {
   BundleOrder order;
   /// The bundles were listed before the kernel ahead could start, so they may be read while it runs.
   bool are_listed_early;
-  int lookahead;
   /// From one expert to the next: in rows of `weight_maps`, in packed weights, and in the other operands.
   int weight_rows;
   int64_t weight_bytes;

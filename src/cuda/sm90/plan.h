@@ -74,8 +74,6 @@ struct Plan {
   int head_blocks = 0;
 
   bool is_grouped = false;
-  /// In a grouped product, weights are brought into L2 this many stages before the ring has room for them.
-  int lookahead = 0;
 
   [[nodiscard]] const Tile& tile() const { return tile_of(instance, is_grouped); }
   [[nodiscard]] int cluster_blocks() const { return sharing == Sharing::kNone ? splits : 2; }

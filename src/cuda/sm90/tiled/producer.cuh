@@ -39,19 +39,6 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
   for (int i = 0; i < p.stages; ++i, ring.advance()) ring.wait_until_empty();
 }
 
-/// Brings one stage of a grouped tile's weights into L2.
-template <int kRows>
-__device__ __forceinline__ void prefetch_weights(const KernelParams& p, const TileOrigin& origin, int stage) {
-  static_assert(kRows == gpu_tiles::kPanelRows);
-  if (stage >= p.k_blocks || origin.row >= p.out.cols) return;
-  if (p.packed_weights == nullptr) {
-    return ptx::prefetch_box(p.weight_maps.whole, origin.expert * p.experts.weight_rows + origin.row,
-                             stage * kBlockSize);
-  }
-  ptx::prefetch_bytes(origin.packed_weights(p) + gpu_tiles::row_offset(p.padded_rows, p.k_blocks, origin.row, stage),
-                      gpu_tiles::panel_rows(p.padded_rows, origin.row) * kBlockSize);
-}
-
 /// Loads the boxes that a bundle reaches; the blocks of a pair take them in turns.
 template <class S, bool kToPair>
 __device__ __forceinline__ void stream_bundle(const KernelParams& p, const TileOrigin& origin, const Slab& slab,
@@ -60,20 +47,17 @@ __device__ __forceinline__ void stream_bundle(const KernelParams& p, const TileO
   const int rows = round_up(origin.tokens, kBoxRows);
   const int first = kToPair ? ptx::rank_in_cluster() * kBoxRows : 0;
   const uint64_t policy = ptx::cache_policy(false);
-#pragma unroll 1
-  for (int stage = 0; stage < p.experts.lookahead; ++stage) prefetch_weights<S::kRows>(p, origin, stage);
   ptx::wait_for_previous_kernel();
-  int stage = 0;
+  int col = 0;
   fill_stages<false>(p, slab, rows, p.k_blocks, ring, [&](ptx::Destination to) {
 #pragma unroll
     for (int step = 0; step < S::kTokens; step += kToPair ? 2 * kBoxRows : kBoxRows) {
       const int row = first + step;
       if (row >= rows) break;
-      ptx::load_box<kToPair>({to.address + row * kBlockSize, to.barrier}, p.token_maps.whole, origin.token + row,
-                             stage * kBlockSize, policy);
+      ptx::load_box<kToPair>({to.address + row * kBlockSize, to.barrier}, p.token_maps.whole, origin.token + row, col,
+                             policy);
     }
-    if (p.experts.lookahead != 0) prefetch_weights<S::kRows>(p, origin, stage + p.experts.lookahead);
-    ++stage;
+    col += kBlockSize;
   });
 }
 
