@@ -2,7 +2,8 @@
 //
 // A code is shifted into the bits of a float, which gives its value exactly but for a power of two, `kFactor`. The
 // scale makes up for that, and so has about the size of its group's largest weight. For float16, each row's scales are
-// also multiplied by the power of two that brings the largest just below 2^15, and its sums are divided by it.
+// also multiplied by the power of two that brings the largest just below 2^15, and its sums are divided by it. E2M1
+// in bfloat16 has so large a factor that rows with scales of 2 or more need the same.
 #pragma once
 
 #include <cstdint>
@@ -40,7 +41,12 @@ class Decoder {
   /// From the exponents of the rows' largest scales. No code's value reaches 2 before its scale, so no weight
   /// overflows.
   static __device__ __forceinline__ Factors factors_for(uint32_t upper, uint32_t lower) {
-    if constexpr (!kIsHalf) return {};
+    if (!kIsHalf && kCoding == Coding::kE2M1) {
+      const float2 excess{__uint_as_float(max(upper, 127U) << 23), __uint_as_float(max(lower, 127U) << 23)};
+      const auto factor = [](float power) { return __uint_as_float((380U << 23) - __float_as_uint(power)); };
+      return {{factor(excess.x), factor(excess.y)}, excess};
+    }
+    if (!kIsHalf) return {};
     // Both powers are then normal floats.
     const auto down = [](uint32_t exponent) { return (max(exponent, 15U) - 14) << 23; };
     return {{__uint_as_float((254U << 23) - down(upper)), __uint_as_float((254U << 23) - down(lower))},
@@ -64,6 +70,12 @@ class Decoder {
         const float2 kept = widen_pair<kType>(bit_cast<uint32_t>(scales));
         remainders = narrow({wide.x - kept.x, wide.y - kept.y});
       }
+    }
+
+    /// Those of another lane of the same rows.
+    __device__ __forceinline__ void take_scales(const Group& own, int lane_in_quad) {
+      scales = __shfl_sync(~0U, own.scales, lane_in_quad, 4);
+      if constexpr (kKeepsRemainders) remainders = __shfl_sync(~0U, own.remainders, lane_in_quad, 4);
     }
 
     /// From the two low bytes.
@@ -94,7 +106,7 @@ class Decoder {
  private:
   static constexpr bool kKeepsRemainders = bits_of(kCoding) == 8 && !kIsHalf;
   static constexpr float kFactor = kCoding == Coding::kUInt4              ? 8
-                                   : kCoding == Coding::kE2M1             ? 4
+                                   : kCoding == Coding::kE2M1             ? (kIsHalf ? 4 : 0x1p126f)
                                    : kCoding == Coding::kUInt8 && kIsHalf ? 128
                                                                           : 256;
   // Two floats whose last place is 1 / kFactor.
@@ -131,9 +143,13 @@ class Decoder {
       // bfloat16 has room for 7 bits. The eighth, as the lowest of the exponent, adds 128 places to the base.
       return __hadd2_rn(__hsub2_rn(merge(low, 0x007f007f, kIntegerBase), power_of_two(0)),
                         __hsub2_rn(merge(low, 0x00800080, kIntegerBase), zeros));
+    } else if constexpr (kCoding == Coding::kE2M1 && kIsHalf) {
+      return __hmul2_rn(merge(high, kSigns, (high & 0x70007000) >> 3), power_of_two(12));
     } else if constexpr (kCoding == Coding::kE2M1) {
-      const Pair tiny = merge(high, kSigns, (high & 0x70007000) >> (kIsHalf ? 3 : 6));
-      return __hmul2_rn(tiny, power_of_two(kIsHalf ? 12 : 124));
+      // One product puts a copy of the code where its sign belongs, and one where its other bits do. The units that
+      // multiply have time to spare, unlike those that shift.
+      const uint32_t code = (word >> (bit & 8)) & (0x000f000fU << (bit & 4));
+      return bit_cast<Pair>(code * (0x1040U >> (bit & 4)) & 0x81c081c0);
     } else {
       const Pair tiny = merge(high, kSigns, (high & 0x7f007f00) >> (kIsHalf ? 1 : 4));
       return kIsHalf ? tiny : __hmul2_rn(tiny, power_of_two(112));
@@ -190,12 +206,29 @@ __device__ __forceinline__ void read_groups(typename Decoder<kCoding, kType>::Gr
                                        bits_of(kCoding) == 8 ? layout.group_slots : gpu_fragments::kUnitRows);
   };
   const auto read_scales = [&]<DType kScale, class Bits>() {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+    const auto read = [&](auto& to, int group) {
       const Bits bits = *reinterpret_cast<const Bits*>(unit + gpu_fragments::code_bytes_per_unit(kCoding) +
                                                        slot(group) * (sizeof(Bits) / 2));
-      groups[group].template set_scales<kScale == DType::kUInt8>(
+      to.template set_scales<kScale == DType::kUInt8>(
           scales_from_bits<kScale>(static_cast<uint32_t>(bits), static_cast<uint32_t>(uint64_t{bits} >> 32)), factors);
+    };
+    if constexpr (kGroups == 1) {
+      read(groups[0], 0);
+    } else {
+      // The four lanes that share rows each convert a quarter of their scales.
+      constexpr int kEach = kGroups / 4;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (i != 0 && layout.groups != kGroups) {
+#pragma unroll
+          for (int lane = 0; lane < 4; ++lane) groups[lane * kEach + i] = groups[lane * kEach];
+          continue;
+        }
+        typename Decoder<kCoding, kType>::Group own;
+        read(own, static_cast<int>(threadIdx.x % 4) * kEach + i);
+#pragma unroll
+        for (int lane = 0; lane < 4; ++lane) groups[lane * kEach + i].take_scales(own, lane);
+      }
     }
   };
   if (scale_dtype == DType::kFloat32) {
