@@ -6,6 +6,7 @@ import torch
 import mixtures
 import octad
 import operands
+import reference
 from mixtures import OTHER_FORMATS, PLAIN, SCHEMES, TILE_EDGES, assert_grouped, ids_of, offsets_of, stack
 from octad import QTensor
 from reference import BLOCKS, FLOATS, GROUPS, assert_same_bits
@@ -101,6 +102,14 @@ def test_ids_in_any_order(backend, name, dtype):
     w = stack(4, 40, 144, mixtures.formats_of(name)[0], backend.device)
     a = activations(name, operands.floats(45, 144, device=backend.device))
     assert_grouped(backend, octad.grouped_matmul(a, w, expert_ids=ids), a, w, ids)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float16, torch.float32])
+def test_long_sums_of_one_sign_with_float_weights(fast_backend, out_dtype):
+    k, device = 32768, fast_backend.device
+    a, w = (torch.rand(shape, device=device).half() for shape in ((3, k), (1, 8, k)))
+    y = octad.grouped_matmul(a, w, offsets=offsets_of([3], device), out_dtype=out_dtype)
+    reference.assert_within_bound(y, a, w[0], c=k * 2**-24 if device.type == "cuda" else reference.FLOAT32_SUMS)
 
 
 def test_runs_of_ids_padded_to_128(fast_backend):
