@@ -84,18 +84,22 @@ class Linear(torch.nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
+        # `self.bias` would go through Module.__getattr__, which costs a tenth of this whole call.
+        return self._multiply(x, self._parameters["bias"])
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """For the serving engines too, whose layers own their bias and add it on one rank only."""
         # A good call need not pay for the whole check: the operator refuses the rest too, if less clearly.
         if not isinstance(x, Tensor) or x.layout is not torch.strided:
             check_tensor("Linear", "x", x)
         try:
-            # `self.bias` would go through Module.__getattr__, which costs a tenth of this whole call.
             return _ops.linear(
                 x,
                 self._packed,
                 self._shape_handle,
                 self._weights_handle,
                 self._packing_handle,
-                self._parameters["bias"],
+                bias,
                 self._activations_handle,
                 self._input_scale,
                 self._amax_cap,
