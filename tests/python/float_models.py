@@ -82,4 +82,4 @@ def parameters_in(folder: Path, **options) -> dict[str, torch.Tensor]:
     kind = getattr(transformers, config_in(folder)["architectures"][0])
     model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
-    return dict(model.named_parameters())
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}

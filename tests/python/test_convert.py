@@ -107,7 +107,7 @@ def test_each_scheme_gets_its_standard_format(llama, tmp_path, options):
         ("qwen3_moe", "nvfp4", ["mlp.gate"]),
         ("mixtral", "int4 --format awq", ["mlp.gate"]),
         ("granitemoe", "int8", ["router"]),
-        ("llama4_text", "int8", ["router"]),
+        ("llama4_text", "int8", ["router", "experts"]),
         ("gpt_oss", "int8", ["router"]),
         ("gpt_oss", "mxfp4", ["router", "self_attn"]),
     ],
@@ -189,14 +189,15 @@ def test_layers_that_servers_fuse_share_their_global_scale(llama, tmp_path):
         assert len({float(tensors[f"model.layers.0.{part}_proj.weight_global_scale"]) for part in parts}) == 1
 
 
-def test_gptq_never_stores_a_zero_point_of_0(copy, tmp_path):
+def test_gptq_keeps_a_zero_point_of_0(copy, tmp_path):
     def without_negatives(tensors):
         tensors[f"{UP}.weight"][1].abs_()
         tensors[f"{UP}.weight"][2].zero_()
 
     quantized, plain = there_and_back(edit_tensors(copy, without_negatives), tmp_path, "int4 --format gptq")
     word = int(tensors_in(quantized)[f"{UP}.qzeros"][0, 0])
-    assert [word >> 4 & 15, word >> 8 & 15] == [7, 7]
+    assert [word >> 4 & 15, word >> 8 & 15] == [0, 0]
+    assert config_in(quantized)["quantization_config"]["checkpoint_format"] == "gptq_v2"
     before, after = (tensors_in(folder)[f"{UP}.weight"] for folder in (copy, plain))
     assert max(error_of(after[row], before[row]) for row in (0, 1, 3)) < 0.15
     assert not after[2].any()
@@ -217,6 +218,22 @@ def test_groups_shrink_to_fit_the_model(command, tmp_path):
     assert (report["weights"], report["quantized_layers"]) == ("uint4:1x128", 2)
     assert report["kept_layers"][UP] == "192 inputs are no multiple of 128"
     assert UP in config_in(tmp_path / "asked")["quantization_config"]["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "weights"),
+    [
+        ("llama", "--symmetric --format gptq", "int4:1x128"),
+        ("mixtral", "", "int4:1x128"),
+        ("mixtral", "--zero-points", "uint4:1x128"),
+        ("mixtral", "--format awq", "uint4:1x128"),
+    ],
+)
+def test_zero_points(command, tmp_path, architecture, options, weights):
+    source = float_models.save(tmp_path / "source", architecture)
+    report = report_of(command, source, tmp_path / "out", "--scheme", "int4", *options.split())
+    assert report["weights"] == read_config(tmp_path / "out").scheme_for(UP).weights == weights
+    assert any("symmetric" in note for note in report["notes"]) == (options == "")
 
 
 def test_partial_blocks_are_pointed_out(command, tmp_path):
@@ -265,6 +282,7 @@ def poison(tensors):
         ("--scheme fp8 --format gptq", None, "scheme: expected int4"),
         ("--scheme int4 --format gguf", None, "gptq or awq, got 'gguf'"),
         ("--scheme mxfp4 --group-size 64", None, "--group-size: expected none for mxfp4"),
+        ("--scheme int8 --symmetric", None, "--symmetric: expected the scheme int4"),
         ("--scheme int4 --group-size 96", None, "inputs are no multiple of 96"),
         ("--scheme int4 --skip k_pro", None, "--skip: expected a run of components of a layer's name, got 'k_pro'"),
         ("--scheme int4 --skip layers.0", None, "expected linear layers to quantize"),
@@ -346,7 +364,8 @@ def resident(key):
 small, large, shard = sys.argv[1:]
 growth = []
 for model in (small, large):
-    for arguments in (["quantize", model, model + ".q", "--scheme", "int4"], ["dequantize", model + ".q", model + ".d"]):
+    out = model + ".int4"
+    for arguments in (["quantize", model, out, "--scheme", "int4"], ["dequantize", out, out + ".plain"]):
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
         assert main([*arguments, "--shard-size", shard]) == 0

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from octad._checks import refuse
-from octad._format import Format, has_e8m0_scales
+from octad._format import Format, has_e8m0_scales, has_zeros
 from octad._scheme import Scheme
-from octad.checkpoint._survey import Matrix, Skeleton, Survey, alternates
+from octad.checkpoint._survey import UNFIT_EXPERTS, Matrix, Skeleton, Survey, alternates
 from octad.checkpoint._writers import GptOssWriter, Writer, fused_name, writer_for
 
 # The group sizes that readers of integer formats have kernels for, the cheapest first.
@@ -26,11 +26,30 @@ class Plan:
     notes: list[str]
 
 
-def make_plan(
-    found: Survey, skeleton: Skeleton, scheme: Scheme, format: str | None, group_size: int | None, skip: Sequence[str]
-) -> Plan:
-    """`skip` is matched as `quantize_model` does it."""
-    kept, notes = dict(found.kept), []
+@dataclass(frozen=True)
+class Request:
+    """The options of `octad quantize`. None leaves a choice to the plan."""
+
+    scheme: Scheme
+    format: str | None = None
+    group_size: int | None = None
+    is_symmetric: bool | None = None
+    # Matched as `quantize_model` does it.
+    skip: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        """Refuses what no model could make right."""
+        if self.is_symmetric is not None and not has_zeros(self.scheme.weights):
+            flag = "--symmetric" if self.is_symmetric else "--zero-points"
+            refuse("quantize", flag, "the scheme int4", self.scheme)
+        sized = self.scheme if self.group_size is None else _with_group_size(self.scheme, self.group_size)
+        writer_for([sized], self.format)
+
+
+def make_plan(found: Survey, skeleton: Skeleton, request: Request) -> Plan:
+    scheme, format, skip = request.scheme, request.format, request.skip
+    kept = dict(found.kept)
+    notes = sorted({f"{reason}; they stay as they are" for reason in kept.values() if reason.startswith(UNFIT_EXPERTS)})
     names = [*kept, *(matrix.name for matrix in found.matrices)]
     for entry in skip:
         if not any(_matches(entry, name) for name in names):
@@ -38,14 +57,18 @@ def make_plan(
     skipped = {matrix.name: "skipped" for matrix in found.matrices if any(_matches(each, matrix.name) for each in skip)}
     matrices = _without(found.matrices, skipped, kept)
 
-    if group_size is not None:
-        scheme = with_group_size(scheme, group_size)
-    elif scheme == Scheme("int4"):
+    if request.group_size is not None:
+        scheme = _with_group_size(scheme, request.group_size)
+    elif has_zeros(scheme.weights):
         scheme = _best_groups(matrices, scheme, format)
-        if scheme != Scheme("int4"):
-            notes.append(
-                f"groups have {scheme.weights.block[1]} columns, since 128 does not divide this model's layers"
-            )
+        if scheme != request.scheme:
+            notes.append(f"groups have {scheme.weights.block[1]} columns, since larger ones do not divide the layers")
+    is_symmetric = request.is_symmetric
+    if is_symmetric is None and has_zeros(scheme.weights) and format != "awq" and any(each.block for each in matrices):
+        is_symmetric = True
+        notes.append("weights are symmetric, since other tools read experts' zero points only with --format awq")
+    if is_symmetric:
+        scheme = Scheme(str(scheme.weights).removeprefix("u"), None)
     writer = writer_for([scheme], format)
     if scheme == Scheme("mxfp4") and format is None and any(map(alternates, skeleton.model.modules())):
         writer = GptOssWriter()
@@ -63,10 +86,10 @@ def make_plan(
         notes.append(f"{count - len(matrices)} layers stay as they are, such as {name}, whose {reason}")
     if not matrices:
         refuse("quantize", "MODEL", "linear layers to quantize", "none")
-    return Plan(scheme, writer, matrices, kept, notes + _reader_notes(matrices, skeleton, writer))
+    return Plan(scheme, writer, matrices, kept, notes + _reader_notes(matrices, skeleton, writer, scheme))
 
 
-def with_group_size(scheme: Scheme, size: int) -> Scheme:
+def _with_group_size(scheme: Scheme, size: int) -> Scheme:
     """Groups of `size` columns, or square blocks of that size."""
     weights = scheme.weights
     if weights.block[1] < 0 or has_e8m0_scales(weights) or weights == "nvfp4":
@@ -108,7 +131,7 @@ def _misfits(matrices: list[Matrix], writer: Writer, format: Format) -> dict[str
 def _best_groups(matrices: list[Matrix], scheme: Scheme, format: str | None) -> Scheme:
     """The largest groups that take nearly as much of the model as any do."""
     covered = {}
-    for each in (with_group_size(scheme, size) for size in GROUP_SIZES):
+    for each in (_with_group_size(scheme, size) for size in GROUP_SIZES):
         fitting = _without(matrices, _misfits(matrices, writer_for([each], format), each.weights), {})
         covered[each] = sum(matrix.shape[0] * matrix.shape[1] for matrix in fitting)
     return next(each for each, size in covered.items() if size >= _ENOUGH * max(covered.values()))
@@ -124,11 +147,15 @@ def _edge_note(matrices: list[Matrix], misfits: dict[str, str], scheme: Scheme) 
     return f"{note}; --group-size {fitting[0]} avoids them" if fitting else note
 
 
-def _reader_notes(matrices: list[Matrix], skeleton: Skeleton, writer: Writer) -> list[str]:
+def _reader_notes(matrices: list[Matrix], skeleton: Skeleton, writer: Writer, scheme: Scheme) -> list[str]:
     notes = []
+    if writer.method == "gptq" and has_zeros(scheme.weights):
+        notes.append("zero points need version 2 of gptq; auto-round and Marlin kernels take only --symmetric")
     if writer.method != "gptq" and any(matrix.is_transposed and matrix.block is None for matrix in matrices):
         notes.append("other tools read quantized Conv1D layers only as gptq (--scheme int4 --format gptq)")
     parted = next((matrix for matrix in matrices if matrix.expert is not None), None)
     if parted and not isinstance(writer, GptOssWriter) and skeleton.locate(f"{parted.name}.weight")[0] is None:
         notes.append("each expert becomes three layers, which transformers cannot join for this model without octad")
+    elif any(matrix.block for matrix in matrices) and scheme in (Scheme("int8"), Scheme("nvfp4")):
+        notes.append("without octad, transformers refuses experts in int8 and drops the global scale of those in nvfp4")
     return notes

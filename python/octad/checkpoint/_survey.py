@@ -1,4 +1,4 @@
-"""Tells which of a float checkpoint's tensors are the weights of linear layers, by building its model without memory."""
+"""Tells which of a float checkpoint's tensors belong to linear layers, by building its model without memory."""
 
 import copy
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from octad import _model_experts
 from octad._native import FLOAT_DTYPES
 from octad._quantize_model import _is_conv1d, _is_linear
 from octad.checkpoint import _paths
@@ -19,6 +20,8 @@ from octad.checkpoint._writers import EXPERT_PARTS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+UNFIT_EXPERTS = "experts that octad cannot run"
 
 # Mamba's code multiplies by these weights itself.
 _READ_DIRECTLY = {"dt_proj", "x_proj"}
@@ -40,6 +43,7 @@ class Skeleton:
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         is_multimodal = self.model.config.get_text_config() is not self.model.config
         self._body = set((self.model.get_decoder() if is_multimodal else self.model.base_model).modules())
+        self._routers = tuple(f"{name}." for name in _model_experts.router_names(self.model))
         tied = self.model.all_tied_weights_keys
         self._tied = {name.removesuffix(".weight") for name in (*tied, *tied.values())}
 
@@ -64,19 +68,21 @@ class Skeleton:
 
     def reason_to_keep(self, path: str) -> str | None:
         """Why that module is not to be quantized; None if it is. It has a matrix, or a stack of them."""
-        module, parts = self._modules[path], path.split(".")
+        module = self._modules[path]
         if module is self.model.get_output_embeddings():
             return "the head"
         if module not in self._body:
             return "outside the language model's body"
-        if any(map(_paths.is_router, parts)):
+        if f"{path}.".startswith(self._routers) or _paths.is_router(path):
             return "a router"
         if path in self._tied:
             return "tied to another module"
         if any(f".{entry}." in f".{path}." for entry in self.model._keep_in_fp32_modules or ()):
             return "kept in float32 by the model"
-        has_stacks = any(f"{path}.{name}" in self.parameters and self.is_stack(f"{path}.{name}") for name in _STACKS)
-        if parts[-1] in _READ_DIRECTLY or not (_is_linear(module) or has_stacks):
+        if _model_experts.is_experts(module):
+            obstacle = _model_experts.obstacle(module)
+            return None if obstacle is None else f"{UNFIT_EXPERTS}: {obstacle}"
+        if path.rpartition(".")[2] in _READ_DIRECTLY or not _is_linear(module):
             return "no plain linear layer"
         return None
 

@@ -1,7 +1,7 @@
 """Turns quantized layers into the tensors and the `quantization_config` of a standard checkpoint format."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class _Kind(NamedTuple):
 
 
 class Writer:
-    """One format. `layer` and `experts` give tensors under their full names, and `config` then describes them all."""
+    """One format. `layer` gives tensors under their full names, and `config` then describes them all."""
 
     method: str
     # Whether the format defines partial blocks at a matrix's edges.
@@ -62,23 +62,6 @@ class Writer:
         kind = _Kind(Scheme(weight.format, activations), input_scale is not None, weight.group_index is not None)
         self._layers.setdefault(kind, []).append(name)
         return {f"{name}.{key}": tensor for key, tensor in self._tensors(name, weight, input_scale).items()}
-
-    def experts(
-        self,
-        name: str,
-        gate_up: QTensor,
-        down: QTensor,
-        activations: Format | None,
-        *,
-        parts: Sequence[str] = EXPERT_PARTS,
-        first_expert: int = 0,
-    ) -> Iterator[dict[str, Tensor]]:
-        """Each expert of `[E, 2I, H]` and `[E, H, I]` as three layers, `NAME.EXPERT.PART`."""
-        inner = down.shape[-1]
-        for expert in range(down.shape[0]):
-            matrices = (gate_up.narrow(1, 0, inner), gate_up.narrow(1, inner, inner), down)
-            for part, stack in zip(parts, matrices, strict=True):
-                yield self.layer(f"{name}.{first_expert + expert}.{part}", _matrix_of(stack, expert), activations)
 
     def config(self, plain: Iterable[str]) -> dict[str, Any]:
         """`plain` names the linear layers that are not quantized, with the head and the routers."""
@@ -131,24 +114,16 @@ class _Fbgemm(Writer):
 
 
 class _Words(Writer):
-    """`gptq` and `awq`. GPTQ is version 1, since some readers take every file for that."""
+    """`gptq` and `awq`."""
 
     def __init__(self, method: str, format: Format) -> None:
         super().__init__()
         self.method, self._format = method, format
+        # All readers take version 1, but it has no room for a zero point of 0, and GPTQModel trusts only its own.
+        self._layout = "gptq_v2" if method == "gptq" and has_zeros(format) else method
 
     def quantize(self, weight: Tensor, format: Format) -> QTensor:
-        q = quantize(weight, format, scale_dtype=torch.float16)
-        if self.method == "awq" or q.zeros is None or bool(q.zeros.all()):
-            return q
-        # Version 1 has no room for a zero point of 0, so the rare groups without a negative weight are symmetric.
-        middle = 1 << (format.bits - 1)
-        symmetric = quantize(weight, str(format).removeprefix("u"), scale_dtype=torch.float16)
-        is_lost = q.zeros == 0
-        columns = is_lost[:, _bit_layouts.index_by_position(weight.shape[1], format, weight.device)]
-        codes = torch.where(columns, symmetric.codes.view(torch.uint8) + middle, q.codes)
-        scales = torch.where(is_lost, symmetric.scales, q.scales)
-        return QTensor.from_codes(codes, scales, format, q.zeros.masked_fill(is_lost, middle))
+        return quantize(weight, format, scale_dtype=torch.float16)
 
     def multiples(self, format: Format) -> tuple[int, int]:
         # Readers size their tensors in whole runs of words.
@@ -156,23 +131,22 @@ class _Words(Writer):
         return run, max(format.block[1], run)
 
     def _tensors(self, name: str, weight: QTensor, input_scale: Tensor | None) -> dict[str, Tensor]:
-        if self.method == "gptq" and weight.zeros is not None and not bool(weight.zeros.all()):
-            refuse(self.method, name, "zero points from 1 up, which its readers agree on", 0)
-        return weight.to_checkpoint(self.method)
+        return weight.to_checkpoint(self._layout)
 
     def _settings(self, plain: list[str]) -> dict[str, Any]:
         format = self._format
-        settings = {"bits": format.bits, "group_size": format.block[1]}
+        # Servers match these patterns against the names of their own fused layers. GPTQModel reads no other list.
+        skipped = sorted({*plain, *map(fused_name, plain)} - {"lm_head"})
+        settings: dict[str, Any] = {"bits": format.bits, "group_size": format.block[1]}
+        if skipped:
+            settings["dynamic"] = {f"-:{re.escape(name)}$": {} for name in skipped}
         if self.method == "awq":
             return settings | {"zero_point": True, "version": "gemm", "modules_to_not_convert": plain}
-        # Servers match these patterns against the names of their own fused layers.
-        fused = {fused_name(name) for name in plain}
         return settings | {
             "sym": not has_zeros(format),
             "desc_act": any(kind.has_group_index for kind in self._layers),
-            "checkpoint_format": "gptq",
+            "checkpoint_format": self._layout,
             "lm_head": any("lm_head" in names for names in self._layers.values()),
-            "dynamic": {f"-:{re.escape(name)}$": {} for name in sorted({*plain, *fused} - {"lm_head"})},
         }
 
 
@@ -183,7 +157,7 @@ class GptOssWriter(Writer):
 
     def stack(self, name: str, weight: QTensor) -> dict[str, Tensor]:
         """`name` ends in `gate_up_proj`, whose gate and up rows alternate, or `down_proj`. `weight` is `[E, N, K]`."""
-        return self.matrices(name, (_matrix_of(weight, expert) for expert in range(weight.shape[0])))
+        return self.matrices(name, (weight._matrix(expert) for expert in range(weight.shape[0])))
 
     def matrices(self, name: str, weights: Iterable[QTensor]) -> dict[str, Tensor]:
         """The same from one expert at a time."""
@@ -294,19 +268,6 @@ def _has_block_method(scheme: Scheme) -> bool:
     is_blocks = rows > 1 and (weights.element == "e4m3" or (weights.element == "int8" and not scale))
     return scheme == Scheme("mxfp8") or (
         is_blocks and scheme.activations == Format(f"{weights.element}:1x{cols}{scale}")
-    )
-
-
-def _matrix_of(stack: QTensor, index: int) -> QTensor:
-    one = stack.narrow(0, index, 1)
-    return QTensor.from_codes(
-        one.codes[0],
-        one.scales[0],
-        one.format,
-        None if one.zeros is None else one.zeros[0],
-        group_index=None if one.group_index is None else one.group_index.flatten(),
-        global_scale=None if one.global_scale is None else one.global_scale.flatten(),
-        origin=one.origin,
     )
 
 

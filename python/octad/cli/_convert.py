@@ -15,10 +15,10 @@ from octad.checkpoint._checkpoint import Checkpoint
 from octad.checkpoint._dequantizing import write_dequantized
 from octad.checkpoint._folder_writer import FolderWriter, check_destination, write_folder
 from octad.checkpoint._hub import checked_source, download, model_folder
-from octad.checkpoint._plan import make_plan, with_group_size
+from octad.checkpoint._plan import Request, make_plan
 from octad.checkpoint._quantizing import write_quantized
 from octad.checkpoint._survey import Skeleton, is_known, survey
-from octad.checkpoint._writers import FORMATS, writer_for
+from octad.checkpoint._writers import FORMATS
 from octad.cli._options import ModelArgument, RemoteCodeOption, quiet_transformers
 from octad.cli._progress import progress
 from octad.cli._report import JsonOption, print_json, print_rows
@@ -46,6 +46,13 @@ def quantize(
             help="Of int4's groups, or of square blocks. [default: 128; int4 takes less if the model needs it]",
         ),
     ] = None,
+    symmetric: Annotated[
+        bool | None,
+        typer.Option(
+            "--symmetric/--zero-points",
+            help="For int4. [default: zero points, unless other tools could not read experts with them]",
+        ),
+    ] = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Leave layers with this in their name, such as layers.0. May be repeated."),
@@ -57,15 +64,15 @@ def quantize(
     """Write a quantized checkpoint in a standard format, one tensor at a time."""
     require_models_extra("octad quantize", "safetensors", "transformers")
     # Options are checked before a model is fetched.
-    requested, shard_bytes = Scheme(scheme), _parse_size("quantize", shard_size)
-    writer_for([requested if group_size is None else with_group_size(requested, group_size)], format)
+    request = Request(Scheme(scheme), format, group_size, symmetric, skip or ())
+    shard_bytes = _parse_size("quantize", shard_size)
     checkpoint = _open("quantize", model, out)
     if checkpoint.config.method is not None:
         got = f"{checkpoint.folder}, in {checkpoint.config.method}"
         refuse("quantize", "MODEL", "one that is not quantized yet (octad dequantize makes one)", got)
     quiet_transformers()
     skeleton = Skeleton(checkpoint.folder, checkpoint.model_config, trust_remote_code=trust_remote_code)
-    plan = make_plan(survey(checkpoint, skeleton), skeleton, requested, format, group_size, skip or [])
+    plan = make_plan(survey(checkpoint, skeleton), skeleton, request)
     total = sum(entry.nbytes for entry in checkpoint.tensors.values())
     with write_folder(out, shard_bytes=shard_bytes) as folder, progress("quantizing", total) as advance:
         folder.copy_side_files(checkpoint.folder)
