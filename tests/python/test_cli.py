@@ -77,7 +77,12 @@ def test_a_missing_extra_is_explained(command, monkeypatch, package):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "word"), [([], "generate"), (["generate", "--help"], "--scheme"), (["info", "--help"], "--json")]
+    ("arguments", "word"),
+    [
+        ([], "generate"),
+        (["generate", "--help"], "--scheme"),
+        *(([name, "--help"], "--json") for name in ("info", "quantize", "dequantize", "eval", "bench")),
+    ],
 )
 def test_help(command, arguments, word):
     status, out, _ = command(*arguments)

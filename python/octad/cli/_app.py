@@ -1,6 +1,8 @@
 import typer
 
+from octad.cli._bench import bench
 from octad.cli._convert import dequantize, quantize
+from octad.cli._eval import evaluate
 from octad.cli._generate import generate
 from octad.cli._info import info
 from octad.cli._inspect import inspect
@@ -15,4 +17,6 @@ app.command()(generate)
 app.command()(quantize)
 app.command()(dequantize)
 app.command()(inspect)
+app.command("eval")(evaluate)
+app.command()(bench)
 app.command()(info)

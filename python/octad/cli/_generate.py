@@ -107,16 +107,16 @@ class _Stopwatch:
             self.printer.end()
 
 
-def _read_tokenizer(source: str, config: Any = None, trust_remote_code: bool = False) -> Any:
+def _read_tokenizer(source: str, config: Any = None, trust_remote_code: bool = False, command: str = "generate") -> Any:
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=trust_remote_code)
     except ValueError as error:
-        refuse("generate", "MODEL", "tokenizer files that can be read", f"{source}: {error}")
+        refuse(command, "MODEL", "tokenizer files that can be read", f"{source}: {error}")
     # Without any files, transformers makes up an empty tokenizer.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        refuse("generate", "MODEL", "a model with its tokenizer files", source)
+        refuse(command, "MODEL", "a model with its tokenizer files", source)
     return tokenizer
 
 
