@@ -150,6 +150,13 @@ def test_a_missing_scale_has_its_format_s_name(tmp_path):
         assert_refused(save(tmp_path, CASES[case].settings, named(UP, tensors)), SINGLE, f"{UP}.{key}", "missing")
 
 
+def test_shapes_that_disagree_name_both_tensors(tmp_path):
+    tensors = CASES["fp8-block"].make(160, 288)[0]
+    save(tmp_path, BLOCK_FP8, named(UP, tensors | {"weight": tensors["weight"][:100]}))
+    problem = f"expected shape [1, 3], got [2, 3], beside {UP}.weight of shape [100, 288]"
+    assert_refused(tmp_path, SINGLE, f"{UP}.weight_scale_inv", problem)
+
+
 def test_a_scale_that_no_layer_uses(tmp_path):
     tensors = CASES["fp8-block"].make(8, 8)[0]
     for key, extra in [("weight_scale_inv", {"weight": torch.ones(8, 8)}), ("more", {"more": torch.ones(8)})]:

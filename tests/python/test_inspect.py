@@ -101,7 +101,7 @@ def test_the_table_has_a_row_for_each_kind_of_layer(command, tmp_path):
     status, out, _ = command("inspect", save(tmp_path, BLOCK_FP8, llama("fp8-block") | extra, **MODEL))
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert status == 0
-    assert "model.layers.*.mlp.up_proj 2 [512, 256] e4m3:128x128, e4m3:1x128 activations 262.2 kB" in lines
+    assert "model.layers.*.mlp.up_proj [512, 256] e4m3:128x128, e4m3:1x128 activations 2 262.2 kB" in lines
     assert {"missing none", r"unused mtp.[bold]\x1b[2J.weight", "set aside model.layers.0.self_attn.k_scale"} < set(
         lines
     )
@@ -116,6 +116,7 @@ def test_the_table_has_a_row_for_each_kind_of_layer(command, tmp_path):
         ("model.embed_tokens.weight", None, "missing"),
         ("model.norm.weight", torch.ones(255), "misshapen"),
         (f"{UP}.weight", torch.ones(500, 256).to(torch.float8_e4m3fn), "misshapen"),
+        (f"{UP}.weight_scale_inv", torch.ones(2, 4), "misshapen"),
         ("model.norm.weight_scale", torch.ones(1), "unused"),
     ],
 )

@@ -12,12 +12,12 @@ from torch import Tensor
 from octad._layout import INDEX_DTYPES
 from octad.checkpoint import _paths, _readers
 from octad.checkpoint._config import read_config
-from octad.checkpoint._error import CheckpointError
+from octad.checkpoint._error import CheckpointError, MissingError, ShapeError
 from octad.checkpoint._experts import ExpertBlock, absent_layers, group_experts
 from octad.checkpoint._files import Entry, Files
 from octad.checkpoint._grid import check_dtype, dtype_name, wrong_shape
 from octad.checkpoint._layer import Layer
-from octad.checkpoint._readers import MissingTensorError, Module
+from octad.checkpoint._readers import Module
 from octad.checkpoint._settings import Settings, is_integer
 from octad.checkpoint._sharding import Cuts, as_spans
 
@@ -34,7 +34,7 @@ _MAX_ABSENT_LAYERS = 4096
 class Checkpoint:
     """Reads a folder's config and headers, and refuses it if they do not add up to whole layers.
 
-    With `inspecting` it lists missing and unused tensors where it would raise, and does not even read the
+    With `inspecting` it lists missing, misshapen and unused tensors where it would raise, and does not even read the
     `weight_shape` tensors. `rank` picks among presharded files.
     """
 
@@ -56,6 +56,7 @@ class Checkpoint:
         # Each of these has the reason, or the message, for a tensor's name.
         self.set_aside: dict[str, str] = {}
         self.missing: dict[str, str] = {}
+        self.misshapen: dict[str, str] = {}
         self.unused: dict[str, str] = {}
         for name, error in self._files.missing.items():
             self._report(self.missing, name, error)
@@ -94,8 +95,13 @@ class Checkpoint:
         if codes is not None:
             try:
                 layer = self.layers[path] = self._layer(path, codes, tensors, modules)
-            except MissingTensorError as error:
+            except MissingError as error:
                 self._report(self.missing, error.name, error)
+                return
+            except ShapeError as error:
+                # Either of the two may be the wrong one.
+                beside = "" if error.name == codes.name else f", beside {codes.name} of shape {list(codes.shape)}"
+                self._report(self.misshapen, error.name, CheckpointError(f"{error}{beside}"))
                 return
             used = layer.tensor_names
         for key, entry in tensors.items():
@@ -149,7 +155,7 @@ class Checkpoint:
             for layer in absent:
                 if layer not in modules and layer.rpartition(".")[2] in names:
                     tensor = layer + some.codes.name.removeprefix(some.path)
-                    self._report(self.missing, tensor, MissingTensorError(some.codes, tensor))
+                    self._report(self.missing, tensor, _readers.missing(tensor, some.codes))
 
 
 def _by_module(entries: dict[str, Entry]) -> dict[str, dict[str, Entry]]:

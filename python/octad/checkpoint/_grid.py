@@ -10,6 +10,7 @@ from torch import Tensor
 from octad._bit_layouts import Fields, Words
 from octad._checks import one_of
 from octad._layout import ceil_div
+from octad.checkpoint._error import ShapeError
 from octad.checkpoint._files import Entry, Reader
 
 
@@ -69,8 +70,8 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def wrong_shape(entry: Entry, expected: object) -> Exception:
-    return entry.error(f"expected shape {expected}, got {list(entry.shape)}")
+def wrong_shape(entry: Entry, expected: object) -> ShapeError:
+    return ShapeError(entry.file, entry.name, f"expected shape {expected}, got {list(entry.shape)}")
 
 
 def fitted(entry: Entry, axes: str, sizes: Sequence[int]) -> str | None:

@@ -25,6 +25,8 @@ from octad.checkpoint._survey import Skeleton, absent_weights, is_known
 MAX_LAYERS = 1024
 MAX_EXPERTS = 1 << 18
 
+FINDINGS = ("missing", "misshapen", "unused", "set_aside")
+
 _LONGEST_REASON = 120
 _LAYER_COUNT_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth")
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -57,7 +59,7 @@ class Inventory:
 
 
 def of_checkpoint(checkpoint: Checkpoint) -> Inventory:
-    found = Inventory(missing=dict(checkpoint.missing), unused=dict(checkpoint.unused), set_aside=checkpoint.set_aside)
+    found = Inventory(**{key: dict(getattr(checkpoint, key)) for key in FINDINGS})
     found.items = [Item(path, own.shape, own.stored_bytes, own.storage) for path, own in checkpoint.layers.items()]
     for name, entry in checkpoint.plain.items():
         if len(entry.shape) > 1 and not name.endswith("bias"):
@@ -139,11 +141,8 @@ def of_config(config: QuantizationConfig) -> Inventory:
     parameters = {name: parameter.detach() for name, parameter in skeleton.model.named_parameters()}
     stored = revert_weight_conversion(skeleton.model, parameters)
     for name, tensor in stored.items():
-        path, shape, nbytes = (
-            prefix + name.removesuffix(".weight"),
-            tuple(tensor.shape),
-            tensor.numel() * dtype.itemsize,
-        )
+        path, shape = prefix + name.removesuffix(".weight"), tuple(tensor.shape)
+        nbytes = tensor.numel() * dtype.itemsize
         if len(shape) > 1 and not name.endswith("bias"):
             if _is_transposed(name, stored, skeleton):
                 shape = (*shape[:-2], shape[-1], shape[-2])

@@ -12,7 +12,7 @@ from octad._bit_layouts import COMPRESSED_TENSORS, Fields, Words
 from octad._format import Format, code_dtype, has_e8m0_scales, has_zeros, holds_integers
 from octad._native import FLOAT_DTYPES
 from octad._scheme import Scheme
-from octad.checkpoint._error import CheckpointError
+from octad.checkpoint._error import MissingError
 from octad.checkpoint._files import Entry
 from octad.checkpoint._grid import Grid, check_dtype, fitted, grid_of, wrong_shape
 from octad.checkpoint._joining import with_block
@@ -33,13 +33,8 @@ _USUAL_BLOCK = (128, 128)
 _MX_GROUP = 32
 
 
-class MissingTensorError(CheckpointError):
-    def __init__(self, beside: Entry, name: str) -> None:
-        super().__init__(beside.file, name, f"missing, though {beside.name} is quantized")
-        self.name = name
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return CheckpointError, (str(self),)
+def missing(name: str, beside: Entry) -> MissingError:
+    return MissingError(beside.file, name, f"missing, though {beside.name} is quantized")
 
 
 @dataclass
@@ -65,7 +60,7 @@ class Module:
         if (entry := self.find(*keys)) is None:
             separator = self.codes.name[len(self.path) : len(self.path) + 1] or "_"
             key = keys[0] if separator == "." else keys[0].replace("weight_", "")
-            raise MissingTensorError(self.codes, self.path + separator + key)
+            raise missing(self.path + separator + key, self.codes)
         return entry
 
     def grid(self, entry: Entry, experts: tuple[int, ...], shape: list[int]) -> Grid:

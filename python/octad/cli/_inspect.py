@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from octad._extras import require_models_extra
 from octad.checkpoint import CheckpointError, _hub, _inventory, read_config
@@ -19,10 +16,9 @@ from octad.checkpoint._grid import dtype_name
 from octad.checkpoint._parallel_sizes import ALIGNED, CUTS_BLOCKS, PADDED, parallel_sizes
 from octad.checkpoint._storage import Storage
 from octad.cli._options import quiet_transformers
-from octad.cli._report import JsonOption, print_json, print_rows
+from octad.cli._report import JsonOption, print_json, print_rows, print_table
 
 _TYPICAL_LAYERS = ("model.layers.3.mlp.experts.0.up_proj", "model.layers.3.mlp.up_proj")
-_FINDINGS = ("missing", "misshapen", "unused", "set_aside")
 _MOST_NAMES = 8
 
 
@@ -48,7 +44,7 @@ def inspect(
         "bytes": found.total_bytes if found.items or has_weights else None,
         "quantized_bytes": sum(item.nbytes for item in found.items if item.storage is not None),
         "tensor_parallel": parallel_sizes([] if is_presharded else found.items, config._text),
-        **{key: list(getattr(found, key)) for key in _FINDINGS},
+        **{key: list(getattr(found, key)) for key in _inventory.FINDINGS},
         "faults": found.faults,
         "notes": found.notes,
         "layers": [
@@ -114,7 +110,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if sizes:
         lines = (f"{meaning}: {' '.join(map(str, counts))}" for meaning, counts in sizes)
         rows["tensor parallel"] = "\n".join(["any number of ranks works", *lines])
-    for key in _FINDINGS if report["has_weights"] else ():
+    for key in _inventory.FINDINGS if report["has_weights"] else ():
         names = report[key] if len(report[key]) <= _MOST_NAMES else list(dict.fromkeys(map(_pattern, report[key])))
         shown = [printable(name) for name in names[:_MOST_NAMES]]
         shown += [f"{len(report[key])} in all"] if len(report[key]) > _MOST_NAMES else []
@@ -131,12 +127,9 @@ def _print_layers(layers: list[dict[str, Any]]) -> None:
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for layer in layers:
         groups.setdefault((_pattern(layer["path"]), str(layer["shape"]), _format_of(layer)), []).append(layer)
-    table = Table(box=None, pad_edge=False)
-    for heading in ("layer", "count", "shape", "format", "memory"):
-        table.add_column(heading, justify="right" if heading in ("count", "memory") else "left", overflow="fold")
+    rows = []
     for (pattern, shape, format), members in groups.items():
         name = pattern if len(members) > 1 else printable(members[0]["path"])
-        memory = _size(sum(member["bytes"] for member in members))
-        table.add_row(*map(Text, (name, str(len(members)), shape, format, memory)))
-    # A pipe has no width to which names would have to be folded.
-    Console(width=None if sys.stdout.isatty() else 1000).print(table, "")
+        rows.append((name, shape, format, str(len(members)), _size(sum(member["bytes"] for member in members))))
+    print_table(("layer", "shape", "format", "count", "memory"), rows, sys.stdout, text_columns=3)
+    print()

@@ -34,7 +34,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], stream: Te
         table.add_column(_plain(title), justify="left" if place < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(_plain, row))
-    Console(file=stream).print(table)
+    # A pipe has no width to which names would have to be folded.
+    Console(file=stream, width=None if stream.isatty() else 1000).print(table)
 
 
 def _plain(text: str) -> Text:
