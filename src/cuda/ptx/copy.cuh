@@ -63,6 +63,10 @@ __device__ __forceinline__ void load_box(const Destination& to, const CUtensorMa
   }
 }
 
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int row, int col) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row));
+}
+
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

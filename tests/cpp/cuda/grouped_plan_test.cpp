@@ -61,7 +61,7 @@ TEST(GroupedPlan, EveryProblemHasOneThatFitsAndEveryTileIsChosen) {
 
 TEST(GroupedPlan, TilesGrowWithTheRowsOfAnExpert) {
   const auto tokens = [](int64_t rows) {
-    return choose_grouped_plan({.n = 4096, .k = 7168}, {32 * rows, 32, rows}, kH100).tile().tokens;
+    return sm90::choose_grouped_plan({.n = 4096, .k = 7168}, {32 * rows, 32, rows}, kH100).tile().tokens;
   };
   EXPECT_EQ(tokens(1), 64);
   EXPECT_EQ(tokens(96), 128);
