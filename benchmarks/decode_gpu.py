@@ -28,8 +28,9 @@ STEPS = 16
 REPEATS = 7
 WARM_UPS = 2
 
-# Between a model and the same model fused, which rounds its norms once where transformers rounds twice.
-TOLERANCE = 0.15
+# Between the logits of a model and of the same model fused. Random layers amplify each rounding that differs, and
+# unrelated logits are 1.4 apart.
+TOLERANCE = 0.5
 
 
 class FloatPart(torch.nn.Module):
@@ -125,7 +126,7 @@ def main() -> None:
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         prompt = torch.randint(config.vocab_size, (options.batch, options.prompt))
     print(torch.cuda.get_device_name(), "| torch", torch.__version__, "| transformers", transformers.__version__)
-    print(f"{'':18}{'ms a step':>10}{'spread':>8}{'tokens/s':>10}{'over bf16':>11}{'over bf16, fused':>18}")
+    print(f"{'':18}{'ms a step':>10}{'spread':>8}{'tokens/s':>10}{'over bf16':>11}{'over bf16, fused':>18}{'error':>7}")
 
     times, logits = {}, {}
     for name, model in variants(stock, options.schemes):
@@ -137,7 +138,7 @@ def main() -> None:
         samples = milliseconds(replay)
         time = times[name] = statistics.median(samples)
         row = f"{name:18}{time:10.2f}{(max(samples) - min(samples)) / time:8.1%}{1000 * options.batch / time:10.0f}"
-        print(f"{row}{times['bf16'] / time:11.2f}{times.get('bf16, fused', float('nan')) / time:18.2f}")
+        print(f"{row}{times['bf16'] / time:11.2f}{times.get('bf16, fused', float('nan')) / time:18.2f}{error:7.3f}")
         if options.profile:
             print_kernels(replay)
 

@@ -13,8 +13,10 @@ from octad.nn._linear import Linear
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
+DEFAULT_SKIP = ("lm_head",)
 
-def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | str = ("lm_head",)) -> _Model:
+
+def quantize_model(model: _Model, scheme: Scheme | str, skip: Iterable[str] | str = DEFAULT_SKIP) -> _Model:
     """Replaces each `torch.nn.Linear` and transformers `Conv1D` in `model` by an `octad.nn.Linear`, and the experts of
     transformers' models by `octad.nn.Experts`. Returns `model`.
 
@@ -76,8 +78,10 @@ def _is_linear(module: torch.nn.Module) -> bool:
     return type(module) is torch.nn.Linear or _is_conv1d(module)
 
 
-def _layers_to_swap(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
-    """All the names of each such layer. Checks them all, so that a refusal leaves the model whole."""
+def choose_layers(
+    model: torch.nn.Module, skip: Iterable[str] = DEFAULT_SKIP
+) -> tuple[dict[torch.nn.Module, list[str]], list[tuple[str, str]]]:
+    """The layers to swap, with all their names, and the experts that have to stay, with the reason."""
     names_of: dict[torch.nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         names_of.setdefault(module, []).append(name)
@@ -95,22 +99,27 @@ def _layers_to_swap(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
 
     wanted = dict.fromkeys(filter(is_wanted, names_of))
     obstacles = {module: _model_experts.obstacle(module) for module in wanted if not _is_linear(module)}
-    left = [module for module, reason in obstacles.items() if reason is not None]
+    left = {module: reason for module, reason in obstacles.items() if reason is not None}
     for module in left:
         del wanted[module]
     kept = {id(each) for module in names_of if module not in wanted for each in module.parameters(recurse=False)}
     layers = [each for each in wanted if all(id(getattr(each, name)) not in kept for name in _weight_names(each))]
-    for layer in layers:
+    return {each: names_of[each] for each in layers}, [(names_of[each][0], reason) for each, reason in left.items()]
+
+
+def _layers_to_swap(model: torch.nn.Module, skip: list[str]) -> list[list[str]]:
+    """All the names of each such layer. Checks them all, so that a refusal leaves the model whole."""
+    layers, left = choose_layers(model, skip)
+    for layer, names in layers.items():
         for name in _weight_names(layer):
-            argument, weight = f"{names_of[layer][0]}.{name}", getattr(layer, name)
+            argument, weight = f"{names[0]}.{name}", getattr(layer, name)
             check_type("quantize_model", argument, weight, torch.nn.Parameter, "a Parameter")
             check_tensor("quantize_model", argument, weight)
             check_device_kind("quantize_model", argument, weight.device)
     if left:
         others = f" and {len(left) - 1} more" if len(left) > 1 else ""
-        message = f"quantize_model: the experts {names_of[left[0]][0]}{others} stay unquantized: {obstacles[left[0]]}"
-        warnings.warn(message, stacklevel=3)
-    return [names_of[layer] for layer in layers]
+        warnings.warn(f"quantize_model: the experts {left[0][0]}{others} stay unquantized: {left[0][1]}", stacklevel=3)
+    return list(layers.values())
 
 
 def _weight_names(layer: torch.nn.Module) -> tuple[str, ...]:

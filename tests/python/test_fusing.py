@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import octad
+import reference
 import stored_models
 from octad.integrations.transformers import fuse
 from stored_models import assert_like, logits
@@ -52,6 +53,9 @@ def test_state_and_results_are_those_of_the_layers_apart(tmp_path, device, case)
     model, apart = (octad.load(folder, device=device, fuse=fuses) for fuses in (True, False))
     assert (products(model), products(apart)) == (4, 7)
     assert_same_state(model, apart)
+    x = torch.randn(5, 192, dtype=torch.bfloat16, device=device)
+    for name in (f"model.layers.0.{name}_proj" for name in ("self_attn.k", "self_attn.v", "mlp.up")):
+        assert reference.relative_l2(model.get_submodule(name)(x), apart.get_submodule(name)(x).double()) <= 2**-8
     state = other_weights(apart)
     for each in (model, apart):
         each.load_state_dict(state)

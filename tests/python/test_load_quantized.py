@@ -1,5 +1,6 @@
 """`octad.load` and `from_pretrained` on quantized checkpoints, against transformers on the values that they hold."""
 
+import functools
 import json
 import re
 import shutil
@@ -277,3 +278,40 @@ def test_a_refused_save_writes_nothing(stored, tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         octad.load(stored[0], device="cpu").save_pretrained(tmp_path / "saved", **options)
     assert not list(tmp_path.iterdir())
+
+
+_PEAKS = """
+import re, sys, octad
+
+def status(key):
+    return 1024 * int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+small, large, scheme = sys.argv[1:]
+octad.load(small, scheme or None, "cpu")
+before = status("VmRSS")
+model = octad.load(large, scheme or None, "cpu")
+for parameter in model.parameters():
+    parameter.max()  # Mapped pages count only once they are read.
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["", "fp8-block"])
+def test_loading_needs_little_more_memory_than_the_checkpoint(python, stored, tmp_path, scheme):
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "head_dim": 128, "vocab_size": 8192}
+    config = transformers.LlamaConfig(num_hidden_layers=16, num_attention_heads=6, dtype="bfloat16", **sizes)
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in transformers.LlamaForCausalLM(config).state_dict().items()}
+    case, tensors = stored_layers.CASES["gptq"], {}
+    make = functools.cache(case.make)
+    for name, shape in shapes.items():
+        if name.endswith("proj.weight") and not scheme:
+            tensors |= stored_layers.named(name.removesuffix(".weight"), make(*shape)[0])
+        else:
+            tensors[name] = torch.ones(1, dtype=torch.bfloat16).expand(shape)
+    stored_layers.save(tmp_path / "large", None if scheme else case.settings, tensors, **config.to_diff_dict())
+    process = python("-c", _PEAKS, str(stored[0].parent / "twin" if scheme else stored[0]), "large", scheme)
+    assert process.returncode == 0, process.stderr
+    nbytes = [tensor.nbytes for tensor in tensors.values()]
+    assert int(process.stdout) < 1.2 * sum(nbytes) + max(nbytes)

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -71,3 +72,25 @@ def test_the_answer_names_paris(capsys, model, scheme, prompt, layers):
     report = json.loads(capsys.readouterr().out)
     assert "Paris" in report["text"]
     assert report["quantized_layers"] == layers
+
+
+_EXPORT = """
+import sys, auto_round
+options = {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu", "enable_torch_compile": False}
+maker = auto_round.AutoRound(sys.argv[1], scheme="W4A16", group_size=32, sym=True, **options)
+maker.quantize_and_save("export", format=sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize("packing", ["auto_round:auto_gptq", "auto_round:auto_awq"])
+def test_auto_rounds_own_export_names_paris(python, command, tmp_path, packing):
+    if find_spec("auto_round") is None:
+        pytest.skip("auto-round is not installed")
+    process = python("-c", _EXPORT, real_model.NAME, packing)
+    assert process.returncode == 0, process.stderr
+    folder = next(tmp_path.rglob("config.json")).parent
+    assert octad.checkpoint.read_config(folder).settings["packing_format"] == packing
+    options = ["--device", "cpu", "--max-tokens", 12, "--json"]
+    report = json.loads(command("generate", folder, "What is the capital of France?", *options)[1])
+    assert "Paris" in report["text"]
+    assert (report["scheme"], report["quantized_layers"]) == ("auto-round", 210)

@@ -74,6 +74,13 @@ class ExpertBlock:
     def __repr__(self) -> str:
         return f"ExpertBlock({self.path!r}, count={self.count}, scheme={self.scheme})"
 
+    def is_uniform(self) -> bool:
+        """Whether any of its experts, read apart from the others, come in the same form."""
+        if len({tuple(layer.storage for layer in layers) for layers, _ in self._experts}) > 1:
+            return False
+        with self._files.reader() as reader:
+            return not any(layer.is_reordered(reader, place) for layers, place in self._experts for layer in layers)
+
     def read(self, experts: Cut = None, inner: Cut = None) -> tuple[Weights, Weights]:
         """`[E, 2I, H]` with the gate first, and `[E, H, I]`. `inner` cuts I, as tensor parallelism does."""
         chosen, span = as_span(experts, self.count), as_span(inner, self.intermediate_size)

@@ -14,21 +14,20 @@ from octad._checks import one_of, refuse
 from octad._extras import require_models_extra
 from octad._load import PARALLEL_KINDS
 from octad._scheme import PRESETS
+from octad.cli._options import DeviceOption, ModelArgument, RemoteCodeOption, quiet_transformers
 from octad.cli._report import JsonOption, print_json, print_rows
 
 _Layer = octad.nn.Linear | octad.nn.Experts
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or an id on the Hugging Face Hub.")],
+    model: ModelArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A question, or text for a base model to continue.")],
     scheme: Annotated[
         str | None,
         typer.Option(metavar="S", help=f"Quantize the linear layers: {one_of(list(PRESETS))}. [default: leave them]"),
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. [default: the GPU if there is one]")
-    ] = None,
+    device: DeviceOption = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="Stop after this many new tokens.")] = 128,
     adapter: Annotated[
         str | None, typer.Option(metavar="A", help="A LoRA adapter that PEFT saved: a folder or a Hub id.")
@@ -37,20 +36,18 @@ def generate(
         str | None,
         typer.Option(metavar="P", help=f"How torchrun's ranks share it: {one_of(PARALLEL_KINDS)}. [default: tensor]"),
     ] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the Python files that come with the model.")
-    ] = False,
+    trust_remote_code: RemoteCodeOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Stream a greedy answer, then report memory, speed and kernels on stderr. It also runs under torchrun."""
     require_models_extra("octad generate", "transformers")
     import transformers
 
-    transformers.logging.set_verbosity_error()
+    quiet_transformers()
     if parallel is None and dist.is_torchelastic_launched():
         parallel = "tensor"
     is_quiet = parallel is not None and os.environ.get("RANK", "0") != "0"
-    if is_quiet or not sys.stderr.isatty():
+    if is_quiet:
         transformers.logging.disable_progress_bar()
 
     network = octad.load(model, scheme, device, adapter=adapter, parallel=parallel, trust_remote_code=trust_remote_code)

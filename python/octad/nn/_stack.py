@@ -130,6 +130,13 @@ class PackedStack(Stack):
         self._fill(weight._matrix(expert) for expert in range(self.shape[0]))
         self._has_one_global_scale = weight.global_scale is None or weight.global_scale.shape[-2:].numel() == 1
 
+    def overwrite_from(self, first: int, weight: QTensor) -> None:
+        """Checks and writes only some experts, so that a reader need not hold them all."""
+        self.packing.check_fits(weight, "experts", weight.shape[:1])
+        for expert, buffer in enumerate(self.packing.buffers_in(self.buffer[first : first + weight.shape[0]])):
+            self.packing.pack(weight._matrix(expert), buffer)
+        self._has_one_global_scale &= weight.global_scale is None or weight.global_scale.shape[-2:].numel() == 1
+
     def unpack(self) -> QTensor:
         return self.packing.unpack(self.buffer, has_one_global_scale=self._has_one_global_scale)
 

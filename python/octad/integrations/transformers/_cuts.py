@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from octad._model_experts import is_experts, obstacle
-from octad.checkpoint._padding import padded_tensor
+from octad.checkpoint._joining import Weights
+from octad.checkpoint._padding import padded, padded_tensor
 from octad.checkpoint._sharding import Shard, Span, as_span
 from octad.integrations.transformers._layers import matrix_shape
 
@@ -39,6 +40,14 @@ class Cut(NamedTuple):
 
     def of_columns(self, tensor: Tensor) -> Tensor:
         return tensor if self.cols is None else share_of(tensor, 1, self.cols)
+
+    def of_weights(self, weights: Weights) -> Weights:
+        if not self.is_share:
+            return weights
+        rows, cols = map(as_span, (self.rows, self.cols), self.shape)
+        weight = weights.weight.narrow(0, rows.start, len(rows.indices)).narrow(1, cols.start, len(cols.indices))
+        bias = self.of_rows(weights.bias) if weights.bias is not None and self.has_bias else None
+        return weights._replace(weight=padded(weight, rows.size, cols.size), bias=bias)
 
 
 def share_of(tensor: Tensor, dim: int, span: Span) -> Tensor:

@@ -26,23 +26,23 @@ def fuse(model: PreTrainedModel) -> None:
     check_type("fuse", "model", model, PreTrainedModel, "a transformers model")
     if any(isinstance(module._modules.get("lora"), torch.nn.Module) for module in model.modules()):
         refuse("fuse", "model", "one without an adapter: load that afterwards", "one with")
-    # Cross-attention gives q another input than k and v.
-    if not model.config.is_encoder_decoder:
-        _fuse_projections(model)
+    for parent in list(model.modules()):
+        fuse_siblings(model, parent)
     use_own_norms(model)
     use_own_rotary(model)
 
 
-def _fuse_projections(model: torch.nn.Module) -> None:
+def fuse_siblings(model: PreTrainedModel, parent: torch.nn.Module) -> None:
     """Leaves apart those that would compute something else, or more slowly, together."""
-    for parent in [module for module in model.modules() if module._modules]:
-        for names in _SIBLINGS:
-            layers: list[Any] = [parent._modules.get(name) for name in names]
-            if all(type(layer) is Linear for layer in layers) and _can_fuse(layers):
-                fusion = Fusion(layers)
-                fusion.follow(parent)
-                for index, name in enumerate(names):
-                    setattr(parent, name, FusedLinear(layers[index], fusion, index))
+    for names in _SIBLINGS:
+        layers: list[Any] = [parent._modules.get(name) for name in names]
+        # accelerate's hooks replace `forward`, and cross-attention gives q another input than k and v.
+        are_plain = all(type(layer) is Linear and "forward" not in vars(layer) for layer in layers)
+        if are_plain and not model.config.is_encoder_decoder and _can_fuse(layers):
+            fusion = Fusion(layers)
+            fusion.follow(parent)
+            for index, name in enumerate(names):
+                setattr(parent, name, FusedLinear(layers[index], fusion, index))
 
 
 def _can_fuse(layers: Sequence[Linear]) -> bool:

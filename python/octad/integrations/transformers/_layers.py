@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from octad._model_experts import replacement
 from octad.checkpoint._joining import Weights
-from octad.nn._experts import Experts
 from octad.nn._linear import Linear
 
 
@@ -22,34 +20,16 @@ def matrix_shape(module: Any) -> tuple[int, int] | None:
     return None
 
 
-def _moved(weights: Weights, device: torch.device | None) -> Weights:
+def moved(weights: Weights, device: torch.device | None) -> Weights:
     weight = weights.weight.to(device)
     bias, scale = (None if one is None else one.to(weight.codes.device) for one in (weights.bias, weights.input_scale))
     return weights._replace(weight=weight, bias=bias, input_scale=scale)
 
 
 def linear_of(weights: Weights, dtype: torch.dtype, device: torch.device | None = None) -> Linear:
-    weight, bias, activations, input_scale, amax_cap = _moved(weights, device)
+    weight, bias, activations, input_scale, amax_cap = moved(weights, device)
     return Linear(weight, bias, activations, input_scale=input_scale, amax_cap=amax_cap).to(dtype).eval()
 
 
 def weights_of(layer: Linear) -> Weights:
     return Weights(layer._unpack(), layer.bias, layer._scheme.activations, layer.input_scale, layer._amax_cap)
-
-
-def experts_of(old: torch.nn.Module, gate_up: Weights, down: Weights, device: torch.device, **options: int) -> Experts:
-    """The stand-in for transformers' module `old`."""
-    gate_up, down = _moved(gate_up, device), _moved(down, device)
-    # Under act-order only some of the layers may have kept their activations' format.
-    is_alike = gate_up.activations == down.activations
-    layer = replacement(
-        old,
-        gate_up.weight,
-        down.weight,
-        gate_up.activations if is_alike else None,
-        biases=(gate_up.bias, down.bias),
-        input_scales=(gate_up.input_scale, down.input_scale) if is_alike else None,
-        amax_cap=gate_up.amax_cap if is_alike else None,
-        **options,
-    )
-    return layer.to(old.get_parameter("down_proj").dtype).eval()

@@ -47,26 +47,28 @@ def load_model(
         found = f"{source}, with quant_method {checkpoint.config.method!r}"
         refuse("load", "path_or_hub_id", "a checkpoint that is not quantized yet, since there is a scheme", found)
 
-    filler = Filler(checkpoint, device=device, shard=shard, deals_experts=parallel == "expert")
+    filler = Filler(
+        checkpoint, fuses=fuse, scheme=scheme, device=device, shard=shard, deals_experts=parallel == "expert"
+    )
     # Remote code is fetched, and cached, under the repository's name.
     place = str(source if trust_remote_code else folder)
     read = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, place)
     config = _read_config(checkpoint, place, trust_remote_code)
-    model, _ = read_model(read, config, filler, fuse=False, dtype="auto", trust_remote_code=trust_remote_code)
+    model, _ = read_model(read, config, filler, dtype="auto", trust_remote_code=trust_remote_code)
     model.name_or_path = model.config.name_or_path = str(source)
 
     plan = None if shard is None else filler.plan or Plan(model, shard)
     if plan is not None and not (plan.layers or plan.experts):
         refuse("load", "parallel", "a model whose attention or MLP can be cut", type(model).__name__)
     first_experts = {} if plan is None else _parallel.deal_float_experts(model, plan)
-    # Quantized before it moves, so that the GPU never has to hold the float weights.
+    # What is left is quantized before it moves, so that the GPU never has to hold all the float weights.
     if scheme is not None:
         quantize_model(model, scheme)
     if plan is not None:
         _parallel.distribute(model, plan, first_experts, group)
         make_savable(model)  # Which refuses a share.
     torch.nn.Module.to(model, device)
-    if fuse and (checkpoint.layers or scheme is not None):
+    if fuse and filler.has_work:
         _fusing.fuse(model)
     if adapter is not None:
         load_adapter(model, adapter)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octad._checks import refuse
-from octad.checkpoint._padding import padded
 from octad.checkpoint._sharding import Shard, Span, as_span
 from octad.integrations.transformers._cuts import SPARE_ROWS, Cut, Plan, cut_of, share_of
 from octad.integrations.transformers._layers import linear_of, weights_of
@@ -56,7 +55,7 @@ def distribute(model: Any, plan: Plan, first_experts: dict[str, int], group: dis
     for path, cut in plan.layers.items():
         layer = model.get_submodule(path)
         if isinstance(layer, Linear) and not cut_of(layer).is_share:
-            model.set_submodule(path, layer := _cut_quantized(layer, cut))
+            model.set_submodule(path, layer := linear_of(cut.of_weights(weights_of(layer)), layer.weight.dtype))
         elif not isinstance(layer, Linear):
             _cut_float(layer, cut, shares)
         layer._octad_cut = cut
@@ -87,14 +86,6 @@ def distribute(model: Any, plan: Plan, first_experts: dict[str, int], group: dis
 def _parameter(share: Tensor) -> torch.nn.Parameter:
     """A copy, so that the whole tensor is freed."""
     return torch.nn.Parameter(share.clone(memory_format=torch.contiguous_format), requires_grad=False)
-
-
-def _cut_quantized(layer: Linear, cut: Cut) -> Linear:
-    weights = weights_of(layer)
-    rows, cols = map(as_span, (cut.rows, cut.cols), cut.shape)
-    weight = weights.weight.narrow(0, rows.start, len(rows.indices)).narrow(1, cols.start, len(cols.indices))
-    bias = cut.of_rows(weights.bias) if weights.bias is not None and cut.has_bias else None
-    return linear_of(weights._replace(weight=padded(weight, rows.size, cols.size), bias=bias), layer.weight.dtype)
 
 
 def _cut_float(layer: Any, cut: Cut, shares: dict[Tensor, torch.nn.Parameter]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from octad._checks import check_shape, refuse
+from octad._checks import refuse
 from octad.checkpoint import CheckpointError, read_config
 from octad.checkpoint._checkpoint import Checkpoint
 from octad.checkpoint._hub import model_folder, settings_folder
@@ -48,8 +48,8 @@ def enable(*, fuse: bool = True) -> None:
         wants_report = options.pop("output_loading_info", False)
         if not isinstance(config := options.pop("config", None), transformers.PreTrainedConfig):
             config, options = _config_and_rest(cls, config or pretrained_model_name_or_path, options)
-        filler = Filler(checkpoint, key_mapping=options.get("key_mapping"))
-        model, report = read_model(read, config, filler, fuse=fuse, **options)
+        filler = Filler(checkpoint, fuses=fuse, key_mapping=options.get("key_mapping"))
+        model, report = read_model(read, config, filler, **options)
         return (model, report) if wants_report else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign,assignment]
@@ -101,9 +101,7 @@ def _config_and_rest(cls: Any, source: Any, options: dict[str, Any]) -> tuple[An
     return config, rest | kept
 
 
-def read_model(
-    read: Callable[..., Any], config: Any, filler: Filler, *, fuse: bool, **options: Any
-) -> tuple[Any, dict[str, Any]]:
+def read_model(read: Callable[..., Any], config: Any, filler: Filler, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The model and transformers' report. `read` is a `from_pretrained` that lacks only its options."""
     checkpoint = filler.checkpoint
     if checkpoint.presharded_ranks:
@@ -112,16 +110,16 @@ def read_model(
     # transformers has to read the files that were checked, whatever they are called. This key could name a pickle.
     entries = sorted(checkpoint.plain.values(), key=lambda entry: -entry.nbytes) or list(checkpoint.tensors.values())
     files = list(dict.fromkeys(entry.file for entry in entries))
-    is_named = len(files) == 1 or checkpoint.layers
+    is_named = len(files) == 1 or filler.has_work
     config.transformers_weights = str(files[0].relative_to(checkpoint.folder)) if is_named else None
 
     def after(model: Any) -> None:
         filler.after(model)
         make_savable(model)
-        if fuse:
+        if filler.fuses:
             fuse_model(model)
 
-    if checkpoint.layers:
+    if filler.has_work:
         options["quantization_config"] = Steps(files, filler.before, after)
     allows_other_shapes = options.pop("ignore_mismatched_sizes", False)
     # Hub kernels would be downloaded at the first forward pass. Other shapes are refused below, by name.
@@ -136,8 +134,7 @@ def read_model(
                 "load", "path_or_hub_id", "a checkpoint with all its weights", f"{checkpoint.folder}, without {name}"
             )
     for name, shape, expected in [] if allows_other_shapes else sorted(report["mismatched_keys"]):
-        entry = checkpoint.tensors.get(name)
-        check_shape(str(checkpoint.folder if entry is None else entry.file), name, shape, expected)
+        filler.check_shape(name, shape, expected)
     return model, report
 
 
