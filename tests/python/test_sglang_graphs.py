@@ -70,7 +70,7 @@ def row_quantizers(x, t):
         fp8_kernel.per_tensor_quant_mla_fp8(x.view(-1, 2, 128).transpose(0, 1), t.scale * 0),
         int8_kernel.per_token_quant_int8(x, cal_sum=True),
         fp8_utils.input_to_float8(x),
-        int8_utils.input_to_int8(x),
+        int8_utils.input_to_int8(x)[0],
     ]
 
 
@@ -169,8 +169,8 @@ def assert_same_results(results, expected):
 def test_functions_trace_for_any_number_of_tokens(device, family):
     torch.compiler.reset()
     # On a CPU, Inductor would only spend long on the tests' own copies.
-    backend = "inductor" if device.type == "cuda" else "aot_eager"
-    compiled, t = torch.compile(family, fullgraph=True, backend=backend), constants(device)
+    how = {"options": {"emulate_precision_casts": True}} if device.type == "cuda" else {"backend": "aot_eager"}
+    compiled, t = torch.compile(family, fullgraph=True, **how), constants(device)
     for rows in (21, 37):
         x = operands.floats(rows, 256, device=device)
         torch._dynamo.maybe_mark_dynamic(x, 0)

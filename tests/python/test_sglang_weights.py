@@ -95,10 +95,10 @@ def test_a_whole_tensor_gets_one_scale(device, shape):
 
 
 def test_int8_of_a_whole_tensor_is_truncated_after_rounding_to_its_dtype(device):
-    # 127 / 3 is 42.25 in bfloat16, and 3 times that is 127.
+    # In bfloat16, 127 times a third is 42.5.
     x = torch.tensor([[3, -1], [-3, 0.5]], dtype=torch.bfloat16, device=device).T
     codes, scale = int8_utils.input_to_int8(x)
-    assert (codes.view(-1).tolist(), scale.item()) == ([127, -127, -42, 21], pytest.approx(1 / 42.25))
+    assert (codes.view(-1).tolist(), scale.item()) == ([127, -127, -42, 21], pytest.approx(1 / 42.5))
     codes, scale = int8_utils.input_to_int8(torch.tensor([0, 2.0**-10], dtype=torch.half, device=device))
     assert (codes.tolist(), scale.item()) == ([0, 63], pytest.approx(1 / 65504))
 
