@@ -59,7 +59,9 @@ class Inventory:
 
 
 def of_checkpoint(checkpoint: Checkpoint) -> Inventory:
-    found = Inventory(**{key: dict(getattr(checkpoint, key)) for key in FINDINGS})
+    found = Inventory()
+    for key in FINDINGS:
+        getattr(found, key).update(getattr(checkpoint, key))
     found.items = [Item(path, own.shape, own.stored_bytes, own.storage) for path, own in checkpoint.layers.items()]
     for name, entry in checkpoint.plain.items():
         if len(entry.shape) > 1 and not name.endswith("bias"):
