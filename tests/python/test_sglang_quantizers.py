@@ -267,6 +267,10 @@ def test_each_experts_scales_are_transposed(device):
         assert_same_bits(codes, plain.codes)
         assert_same_bits(scales, expected)
     assert_same_bits(fp8_kernel.per_group_transpose(plain.scales.to(device), offsets), expected)
+    words = torch.randint(-(2**31), 2**31, (16, 3), dtype=torch.int32)
+    words[0] = torch.tensor([-1, 1, 0x7F800001])
+    expected = layouts.per_expert(words, firsts, counts, into=torch.empty_like(words))
+    assert_same_bits(fp8_kernel.per_group_transpose(words.to(device), offsets), expected)
 
 
 @pytest.mark.slow

@@ -113,7 +113,8 @@ def per_token_group_quant_fp8_hopper_moe_mn_major(
 
 @refuses_with(AssertionError)
 def per_group_transpose(a: Tensor, expert_offsets: Tensor, M_ALIGNMENT: int = 1) -> Tensor:
-    """Transposes each expert's rows of a float matrix within the memory that they take. The alignment is a hint."""
+    """Transposes each expert's rows of floats or int32 within the memory that they take. The alignment is a hint."""
     require_rank("a", a, 2)
     require_contiguous("a", a)
-    return bare_scales(a).to(scale_layout="expert", offsets=expert_offsets).scales
+    floats = a.view(torch.float32) if a.dtype == torch.int32 else a
+    return bare_scales(floats).to(scale_layout="expert", offsets=expert_offsets).scales.view(a.dtype)

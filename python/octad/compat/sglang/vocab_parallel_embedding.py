@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from octad._layout import ceil_div
+from octad.checkpoint._sharding import Shard
 from octad.compat.sglang._errors import fail, require_multiple, require_shape
 
 __all__ = [
@@ -118,14 +119,14 @@ class VocabParallelEmbedding(torch.nn.Module):
             expected = f"{num_embeddings} beside presharded weights, and never more"
             fail("org_num_embeddings", expected, org_num_embeddings)
 
-        divides = pad_vocab_size(self.org_vocab_size, padding_size) % self.tp_size == 0
-        self.padding_size = padding_size if divides else padding_size * self.tp_size
-        self.org_vocab_size_padded = pad_vocab_size(self.org_vocab_size, self.padding_size)
-        added_padded = pad_vocab_size(self.num_added_embeddings, self.padding_size)
-        self.num_embeddings_padded = self.org_vocab_size_padded + added_padded
+        original, added = Shard(tp_rank, self.tp_size).vocabulary(
+            self.org_vocab_size, self.num_added_embeddings, padding_size
+        )
+        self.num_embeddings_per_partition = original.size + added.size
+        self.org_vocab_size_padded = original.size * self.tp_size
+        self.num_embeddings_padded = self.num_embeddings_per_partition * self.tp_size
         sizes = (self.num_embeddings_padded, self.org_vocab_size_padded, num_embeddings, self.org_vocab_size)
         self.shard_indices = self._get_indices(*sizes, tp_rank, self.tp_size)
-        self.num_embeddings_per_partition = self.num_embeddings_padded // self.tp_size
         rows = torch.empty(self.num_embeddings_per_partition, embedding_dim, dtype=params_dtype)
         self.weight = torch.nn.Parameter(rows, requires_grad=False)
         vars(self.weight).update(input_dim=1, output_dim=0, weight_loader=self.weight_loader)

@@ -2,12 +2,14 @@
 
 from torch import Tensor
 
+from octad.checkpoint._sharding import as_span
+
 __all__ = ["get_actual_shard_size", "narrow_padded_param_and_loaded_weight"]
 
 
 def get_actual_shard_size(shard_size: int, weight_start: int, weight_end: int) -> int:
     """How much of a shard lies before the end of the checkpoint's tensor."""
-    return max(min(weight_end - weight_start, shard_size), 0)
+    return len(as_span(range(weight_start, weight_start + shard_size), weight_end).indices)
 
 
 def narrow_padded_param_and_loaded_weight(
