@@ -114,7 +114,8 @@ def test_each_scheme_gets_its_standard_format(llama, tmp_path, options):
 )
 def test_just_the_linear_layers_and_experts_change(tmp_path, architecture, options, kept):
     source = float_models.save(tmp_path / "source", architecture)
-    before, after = parameters_in(source), parameters_in(there_and_back(source, tmp_path, options)[1])
+    quantized, plain = there_and_back(source, tmp_path, options)
+    before, after = parameters_in(source), parameters_in(plain)
     most = {"int8": 0.02, "fp8-block": 0.04}.get(options, 0.15)
     for name, tensor in before.items():
         stays = any(f".{part}." in f".{name}." for part in [*kept, "lm_head", "embed_tokens", "wte", "wpe"])
@@ -122,6 +123,18 @@ def test_just_the_linear_layers_and_experts_change(tmp_path, architecture, optio
             assert torch.equal(after[name], tensor), name
         else:
             assert 0 < error_of(after[name], tensor) < most, name
+    with torch.inference_mode():
+        logits = [
+            octad.load(folder, device="cpu").float()(torch.arange(16)[None]).logits for folder in (quantized, plain)
+        ]
+    # One side quantizes int8 activations, and the other has its weights rounded to bfloat16.
+    assert error_of(*logits) < (0.05 if options == "int8" else 0.01)
+
+
+def test_plain_layers_are_listed_under_transformers_names_too(tmp_path):
+    out = convert("quantize", float_models.save(tmp_path / "source", "mixtral"), tmp_path / "out", "--scheme", "fp8")
+    routers = [f"model.layers.0.{block}.gate" for block in ("block_sparse_moe", "mlp")]
+    assert config_in(out)["quantization_config"]["ignore"] == ["lm_head", *routers]
 
 
 def test_gpt_oss_gets_its_own_layout(tmp_path):

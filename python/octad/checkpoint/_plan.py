@@ -22,6 +22,8 @@ class Plan:
     matrices: list[Matrix]
     # Each layer that stays as it is, with the reason.
     kept: dict[str, str]
+    # Their names in the files, by which servers know them, and in transformers' model.
+    plain: set[str]
     # What the user would not expect.
     notes: list[str]
 
@@ -47,7 +49,7 @@ class Request:
 
 
 def make_plan(found: Survey, skeleton: Skeleton, request: Request) -> Plan:
-    scheme, format, skip = request.scheme, request.format, request.skip
+    format, skip = request.format, request.skip
     kept = dict(found.kept)
     notes = sorted({f"{reason}; they stay as they are" for reason in kept.values() if reason.startswith(UNFIT_EXPERTS)})
     names = [*kept, *(matrix.name for matrix in found.matrices)]
@@ -57,18 +59,7 @@ def make_plan(found: Survey, skeleton: Skeleton, request: Request) -> Plan:
     skipped = {matrix.name: "skipped" for matrix in found.matrices if any(_matches(each, matrix.name) for each in skip)}
     matrices = _without(found.matrices, skipped, kept)
 
-    if request.group_size is not None:
-        scheme = _with_group_size(scheme, request.group_size)
-    elif has_zeros(scheme.weights):
-        scheme = _best_groups(matrices, scheme, format)
-        if scheme != request.scheme:
-            notes.append(f"groups have {scheme.weights.block[1]} columns, since larger ones do not divide the layers")
-    is_symmetric = request.is_symmetric
-    if is_symmetric is None and has_zeros(scheme.weights) and format != "awq" and any(each.block for each in matrices):
-        is_symmetric = True
-        notes.append("weights are symmetric, since other tools read experts' zero points only with --format awq")
-    if is_symmetric:
-        scheme = Scheme(str(scheme.weights).removeprefix("u"), None)
+    scheme = _chosen_scheme(matrices, request, notes)
     writer = writer_for([scheme], format)
     if scheme == Scheme("mxfp4") and format is None and any(map(alternates, skeleton.model.modules())):
         writer = GptOssWriter()
@@ -86,7 +77,25 @@ def make_plan(found: Survey, skeleton: Skeleton, request: Request) -> Plan:
         notes.append(f"{count - len(matrices)} layers stay as they are, such as {name}, whose {reason}")
     if not matrices:
         refuse("quantize", "MODEL", "linear layers to quantize", "none")
-    return Plan(scheme, writer, matrices, kept, notes + _reader_notes(matrices, skeleton, writer, scheme))
+    parameters = filter(None, (skeleton.locate(f"{name}.weight")[0] for name in kept))
+    plain = {*kept, *(skeleton.owner(parameter)[0] for parameter in parameters)}
+    return Plan(scheme, writer, matrices, kept, plain, notes + _reader_notes(matrices, skeleton, writer, scheme))
+
+
+def _chosen_scheme(matrices: list[Matrix], request: Request, notes: list[str]) -> Scheme:
+    """Adds a note for each choice that departs from the scheme's definition."""
+    scheme, format = request.scheme, request.format
+    if request.group_size is not None:
+        scheme = _with_group_size(scheme, request.group_size)
+    elif has_zeros(scheme.weights):
+        scheme = _best_groups(matrices, scheme, format)
+        if scheme != request.scheme:
+            notes.append(f"groups have {scheme.weights.block[1]} columns, since larger ones do not divide the layers")
+    is_symmetric = request.is_symmetric
+    if is_symmetric is None and has_zeros(scheme.weights) and format != "awq" and any(each.block for each in matrices):
+        is_symmetric = True
+        notes.append("weights are symmetric, since other tools read experts' zero points only with --format awq")
+    return Scheme(str(scheme.weights).removeprefix("u"), None) if is_symmetric else scheme
 
 
 def _with_group_size(scheme: Scheme, size: int) -> Scheme:

@@ -38,7 +38,7 @@ def write_quantized(checkpoint: Checkpoint, plan: Plan, folder: FolderWriter, ad
                     tensors = plan.writer.layer(matrix.name, weight, plan.scheme.activations)
                     folder.add(tensors | matrix.read_bias(checkpoint))
         advance(entry.nbytes)
-    folder.config = {**checkpoint.model_config, "quantization_config": plan.writer.config(plan.kept)}
+    folder.config = {**checkpoint.model_config, "quantization_config": plan.writer.config(plan.plain)}
 
 
 def _unit_of(matrix: Matrix, plan: Plan) -> str:

@@ -125,9 +125,13 @@ def _parse_size(command: str, text: str) -> int:
 
 
 def _open(command: str, model: str, out: Path) -> Checkpoint:
+    from huggingface_hub import is_offline_mode
+
     source = checked_source(command, model)
     check_destination(out.expanduser())
-    download(source, _SIDE_FILES)
+    # Offline, the Hub's client would refuse a cached model that lacks only its README.
+    if not is_offline_mode():
+        download(source, _SIDE_FILES)
     checkpoint = Checkpoint(model_folder(source))
     if checkpoint.presharded_ranks:
         refuse(command, "MODEL", "a whole model", f"{checkpoint.folder}, cut for {checkpoint.presharded_ranks} ranks")
