@@ -43,11 +43,17 @@ class Estimate {
     const double first_loads = plan_.tile().tokens > 2 * kStripRows ? costs_.start_of_two_strips : 0;
     const double chain = start + first_loads + staging() + rolling_stall() + smooth_max(busiest_sm(), l2()) + ending();
     const double streaming = memory();
-    return smooth_max(chain, streaming) + own_.share_of_lesser_bound * std::min(chain, streaming);
+    return smooth_max(chain, streaming) + own_.share_of_lesser_bound * std::min(chain, streaming) + mx_codes();
   }
 
  private:
   [[nodiscard]] bool is_any_late() const { return late_share_ > 0; }
+
+  [[nodiscard]] double mx_codes() const {
+    if (plan_.summing != Summing::kMxCodes) return 0;
+    return plan_.splits * costs_.mx_codes_per_split +
+           (plan_.splits > 1 && !has_room_ ? costs_.mx_codes_split_without_room : 0);
+  }
 
   // What one block asks of L2 in a step.
   [[nodiscard]] double token_bytes() const {

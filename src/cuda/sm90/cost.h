@@ -112,6 +112,9 @@ struct Costs {
   double step_of_fine_factor = 2.78;
   /// Decoding, over that of int4 in groups of 128.
   double other_decoding_factor = 1.57;
+  /// A product that keeps MXFP8 codes does best with few splits, and with room for the next call's blocks.
+  double mx_codes_per_split = 0.75;
+  double mx_codes_split_without_room = 1;
 
   /// What a decode kernel waits for each chunk of activations after the first.
   double later_chunk = 0.432;
