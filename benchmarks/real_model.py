@@ -3,16 +3,16 @@
 import argparse
 import json
 import statistics
-import time
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer, GenerationConfig
 
 import octad
 from octad._scheme import PRESETS
 from octad.cli._comparison import Tally, add_window
 from octad.cli._eval import WINDOW, split_into_windows
+from octad.cli._generate import _decode_greedily
 from octad.cli._options import quiet_transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,15 +31,10 @@ def perplexity(model: torch.nn.Module, windows: list[list[int]]) -> float:
     return tally.perplexity()
 
 
-@torch.inference_mode()
 def tokens_per_second(model: torch.nn.Module, prompt: list[int]) -> float:
-    """Of greedy decoding after the prompt, with the model as `octad.load` gives it."""
-    cache = DynamicCache(config=model.config)
-    token = model(torch.tensor([prompt]), past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
-    start = time.perf_counter()
-    for _ in range(NEW_TOKENS):
-        token = model(token, past_key_values=cache).logits.argmax(-1)
-    return NEW_TOKENS / (time.perf_counter() - start)
+    """As `octad generate` reports it, but with no token that ends the answer early."""
+    model.generation_config = GenerationConfig()
+    return _decode_greedily(model, prompt, NEW_TOKENS + 1, None)[1]
 
 
 def main() -> None:
