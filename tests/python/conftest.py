@@ -138,6 +138,17 @@ def default_signals():
 
 
 @pytest.fixture
+def enabled(monkeypatch: pytest.MonkeyPatch) -> None:
+    """`from_pretrained` loads onto octad's layers, for this test only."""
+    from transformers import PreTrainedModel
+
+    from octad.integrations.transformers import enable
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])
+    enable()
+
+
+@pytest.fixture
 def python(tmp_path: Path) -> Callable[..., subprocess.CompletedProcess[str]]:
     """Runs a new interpreter on this copy of octad, in an empty folder. Keywords are environment variables."""
 

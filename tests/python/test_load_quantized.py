@@ -14,7 +14,6 @@ import octad
 import stored_layers
 import stored_models
 from octad.cli import main
-from octad.integrations.transformers import enable
 from stored_models import assert_like, logits
 
 UP = "model.layers.1.mlp.up_proj"
@@ -43,13 +42,6 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def folder(stored, tmp_path):
     return shutil.copytree(stored[0], tmp_path / "model")
-
-
-@pytest.fixture
-def enabled(monkeypatch):
-    base = transformers.PreTrainedModel
-    monkeypatch.setattr(base, "from_pretrained", vars(base)["from_pretrained"])
-    enable()
 
 
 @pytest.mark.parametrize(
@@ -227,6 +219,21 @@ def test_from_pretrained_gives_other_tasks_their_model(enabled, stored):
     expected = stored[1].model(stored_models.ids()).last_hidden_state
     assert_like(body(stored_models.ids()).last_hidden_state.detach(), expected.detach())
     assert len(quantized_names(transformers.AutoModelForSequenceClassification.from_pretrained(stored[0]))) == 14
+
+
+@pytest.mark.slow
+def test_from_pretrained_needs_no_other_package_and_no_network(python, stored):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["kernels", "gptqmodel", "optimum", "accelerate", "peft"]))
+import torch, transformers, octad.integrations.transformers
+octad.integrations.transformers.enable()
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(model(torch.tensor([[1, 2]])).logits.argmax(-1).tolist())
+"""
+    process = python("-c", code, str(stored[0]), HF_HUB_OFFLINE="1")
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout) == stored[1](torch.tensor([[1, 2]])).logits.argmax(-1).tolist()
 
 
 def test_from_pretrained_leaves_float_checkpoints_alone(enabled, stored):

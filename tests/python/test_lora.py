@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import octad
@@ -61,11 +62,14 @@ def test_peft_wraps_quantized_layers(stored, tmp_path, device):
         model.merge_and_unload()
 
 
-def test_transformers_loads_an_adapter_itself(stored, tmp_path):
+def test_transformers_loads_an_adapter_itself(enabled, stored, tmp_path):
     expected = save_adapter(stored[1], tmp_path, target_modules=["q_proj", "down_proj"])
     model = octad.load(stored[0], device="cpu")
     model.load_adapter(str(tmp_path))
     assert_like(logits(model), expected)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": str(stored[0])}))
+    assert_like(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
 
 
 @pytest.mark.parametrize(

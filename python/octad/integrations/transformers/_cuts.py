@@ -90,7 +90,7 @@ class Plan:
         """Any other parameter, such as a norm's, would mix the inner channels, and so does Gemma 3n's sparsity."""
         owners = {name.partition(".")[0] for name, _ in module.named_parameters()} if module._modules else set()
         shapes = [matrix_shape(module._modules.get(name)) for name in ("gate_proj", "up_proj", "down_proj")]
-        if len(owners) != 3 or None in shapes or getattr(module, "activation_sparsity", 0):
+        if len(owners) != 3 or None in shapes or getattr(module, "activation_sparsity", False):
             return
         inner = self.shard.split(module.down_proj.in_features, INNER_MULTIPLE)
         self._add(f"{path}.gate_proj", rows=inner)

@@ -45,11 +45,13 @@ def read_experts(old: Any, block: ExpertBlock, own: Span, inner: Span | None, de
         for stack, own_biases, weights in zip(stacks, biases, pair, strict=True):
             stack.overwrite_from(first, weights.weight)
             own_biases += [] if weights.bias is None else [weights.bias]
-    options = {"input_scales": (gate_up.input_scale, down.input_scale), "amax_cap": gate_up.amax_cap}
+    matrices: list[Any] = stacks
+    options: dict[str, Any] = {"input_scales": (gate_up.input_scale, down.input_scale), "amax_cap": gate_up.amax_cap}
     layer = replacement(
         old,
-        *stacks,  # type: ignore[arg-type]
-        activations=activations,
+        matrices[0],
+        matrices[1],
+        activations,
         biases=tuple(torch.cat(pieces) if pieces else None for pieces in biases),
         first_expert=own.start,
         total_experts=max(block.count, own.start + own.size),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -99,9 +100,9 @@ class Filler:
         # Under a quantizer, transformers 5.17 takes tensors of any shape.
         for name, tensor in sorted(model.state_dict().items()):
             self.check_shape(name, tensor.shape, self._shapes[name])
-        for path, layer in self._floats.items():
+        for path, source in self._floats.items():
             weight = model.get_submodule(path).weight
-            weight.data = layer.read().weight.dequantize().to(weight)
+            weight.data = source.read().weight.dequantize().to(weight)
         for path, layer in self._layers.items():
             self._replace(model, path, self._linear(path, model.get_submodule(path), layer))
             # At once, so that the next layers reuse the memory of the parts. Later it would stay as holes in the heap.
@@ -190,9 +191,7 @@ class Filler:
     def _replace(model: Any, path: str, new: torch.nn.Module) -> None:
         # Across several GPUs, such a hook brings the layer its input.
         if hook := getattr(model.get_submodule(path), "_hf_hook", None):
-            from accelerate.hooks import add_hook_to_module
-
-            add_hook_to_module(new, hook)
+            import_module("accelerate.hooks").add_hook_to_module(new, hook)
         model.set_submodule(path, new)
 
 

@@ -185,7 +185,7 @@ class FusedLinear(Linear):
         if self.bias is not None:
             destination[prefix + "bias"] = self.bias.clone()
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, *reports: list[str]
     ) -> None:
         missing_keys, _, errors = reports

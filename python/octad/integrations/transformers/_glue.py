@@ -34,7 +34,7 @@ def use_own_norms(model: Any) -> None:
         # Hooks, accelerate's too, would be lost with the module.
         is_hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
         # A norm that is kept in a wider type than the model also gives its result in that type.
-        if _is_plain_norm(type(module)) and not is_hooked and module.weight.dtype == model.dtype:
+        if _is_plain_norm(module.__class__) and not is_hooked and module.weight.dtype == model.dtype:
             model.set_submodule(name, RmsNorm(module.weight, module.variance_epsilon).train(module.training))
 
 

@@ -66,7 +66,7 @@ def _runners(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _add_update(layer: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
-    return y if layer.lora is None else layer.lora(inputs[0], y)  # type: ignore[no-any-return]
+    return y if layer.lora is None else layer.lora(inputs[0], y)
 
 
 def _read(model: torch.nn.Module, folder: Path) -> dict[str, _Pair]:

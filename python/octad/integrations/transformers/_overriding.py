@@ -14,8 +14,9 @@ Methods = Callable[[Any], dict[str, Any]]
 
 
 def override(module: torch.nn.Module, methods: Methods) -> None:
-    if vars(type(module)).get("_octad_methods") is not methods:
-        module.__class__ = _subclass(type(module), methods)
+    kind: Any = type(module)
+    if vars(kind).get("_octad_methods") is not methods:
+        module.__class__ = _subclass(kind, methods)
 
 
 @cache

@@ -10,7 +10,7 @@ from octad._checks import refuse
 from octad.integrations.transformers._cuts import cut_of
 from octad.nn._linear import Linear
 
-_create_for_torch = lora.LoraModel._create_new_module
+_create_for_torch: Any = lora.LoraModel._create_new_module
 
 
 class OctadLora(lora.Linear):

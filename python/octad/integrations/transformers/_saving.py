@@ -150,9 +150,9 @@ def _gpt_oss_tensors(writer: GptOssWriter, name: str, layer: Experts) -> dict[st
     order = torch.arange(2 * layer.intermediate_size, device=down.codes.device).view(2, -1).T.flatten()
     gate_up = QTensor.from_codes(gate_up.codes[:, order], gate_up.scales[:, order], gate_up.format)
     tensors: dict[str, Tensor] = {}
-    for part, stack, bias, rows in zip(WEIGHT_NAMES, (gate_up, down), layer.biases, (order, slice(None)), strict=True):
+    for part, stack, bias in zip(WEIGHT_NAMES, (gate_up, down), layer.biases, strict=True):
         tensors |= writer.stack(f"{name}.{part}", stack)
-        tensors |= {} if bias is None else {f"{name}.{part}_bias": bias[:, rows]}
+        tensors |= {} if bias is None else {f"{name}.{part}_bias": bias[:, order] if stack is gate_up else bias}
     return tensors
 
 
