@@ -40,7 +40,8 @@ def time_quantizers(m: int) -> dict[str, Timing]:
     groups = functools.partial(fp8_kernel.sglang_per_token_group_quant_fp8, group_size=128, **TMA)
 
     def quantizer(function: Callable[[Tensor], tuple[Tensor, ...]], block_elements: int) -> Contender:
-        return Contender(lambda i: function(xs[i])[0], len(xs), codes_in_torch(xs[-1], block_elements).float())
+        expected = codes_in_torch(xs[-1], block_elements, reciprocal=block_elements == 128)
+        return Contender(lambda i: function(xs[i])[0], len(xs), expected.float())
 
     gate, up = pairs[-1].chunk(2, dim=-1)
     contenders = {
@@ -49,7 +50,7 @@ def time_quantizers(m: int) -> dict[str, Timing]:
         "SiLU-multiply, groups": Contender(
             lambda i: groups(pairs[i], fuse_silu_and_mul=True)[0],
             len(pairs),
-            codes_in_torch(silu(gate) * up).float(),
+            codes_in_torch(silu(gate) * up, reciprocal=True).float(),
             FUSED_TOLERANCE,
         ),
         "per token": quantizer(fp8_kernel.sglang_per_token_quant_fp8, WIDTH),

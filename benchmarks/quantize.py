@@ -27,10 +27,10 @@ SILU = "SiLU-multiply, groups"
 NORM = "RMSNorm, groups"
 
 
-def codes_in_torch(x: Tensor, block_elements: int = 128) -> Tensor:
+def codes_in_torch(x: Tensor, block_elements: int = 128, *, reciprocal: bool = False) -> Tensor:
     blocks = x.float().reshape(-1, block_elements)
-    # Dividing by a number would multiply by its reciprocal.
-    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / blocks.new_full((1,), 448)
+    # On a GPU, dividing by a number multiplies by its reciprocal.
+    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / (448 if reciprocal else blocks.new_full((1,), 448))
     return (blocks * (1 / scales)).to(torch.float8_e4m3fn).view(x.shape)
 
 

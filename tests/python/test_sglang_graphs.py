@@ -64,7 +64,7 @@ def row_quantizers(x, t):
     return [
         fp8_kernel.sglang_per_token_quant_fp8(x),
         fp8_kernel.scaled_fp8_quant(x),
-        fp8_kernel.scaled_fp8_quant(x, t.scale, 17)[0][: x.shape[0]],
+        fp8_kernel.scaled_fp8_quant(x, t.scale, 64)[0][: x.shape[0]],
         fp8_kernel.scaled_fp8_quant(x, use_per_token_if_dynamic=True),
         fp8_kernel.static_quant_fp8(x, t.scale, True),
         fp8_kernel.per_tensor_quant_mla_fp8(x.view(-1, 2, 128).transpose(0, 1), t.scale * 0),

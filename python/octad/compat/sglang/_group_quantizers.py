@@ -151,12 +151,16 @@ def sglang_per_token_group_quant_fp8_row_padded(
         fail("row_alignment", "a positive integer", row_alignment)
     rows, cols = x.shape
     padded = _layout.ceil_div(rows, row_alignment) * row_alignment
-    codes = x.new_empty((padded, cols), dtype=FP8)
-    scales = x.new_empty((cols // group_size, padded), dtype=torch.float32).T
+    codes = _with_zero_rows(x.new_empty((padded, cols), dtype=FP8), rows)
+    scales = _with_zero_rows(x.new_empty((cols // group_size, padded), dtype=torch.float32).T, rows)
     quantize_groups_into(x, codes[:rows], scales[:rows], group_size, eps)
-    codes[rows:].zero_()
-    scales[rows:].zero_()
     return codes, scales
+
+
+def _with_zero_rows(buffer: Tensor, first: int) -> Tensor:
+    # Inductor would copy the whole buffer to zero a part of it, and on a CPU cannot do that for float8.
+    (buffer if torch.compiler.is_compiling() else buffer[first:]).zero_()
+    return buffer
 
 
 def sglang_per_token_group_quant_fp8_ue8m0(x: Tensor, group_size: int, eps: float = EPS) -> tuple[Tensor, Tensor]:

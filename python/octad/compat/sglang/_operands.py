@@ -1,5 +1,6 @@
 """Upstream's loose codes and scales as QTensors. They are on the way to every kernel, so the core checks them."""
 
+import functools
 import operator
 from collections.abc import Sequence
 
@@ -22,9 +23,16 @@ def element_of(dtype: torch.dtype) -> str:
     return _ELEMENTS[dtype]
 
 
-def block_format(dtype: torch.dtype, rows: int, cols: int, is_e8m0: bool = False) -> Format:
+def _make_format(dtype: torch.dtype, rows: int, cols: int, is_e8m0: bool) -> Format:
     # `index` makes torch.compile settle on an integer that it would keep symbolic.
     return Format(f"{element_of(dtype)}:{operator.index(rows)}x{operator.index(cols)}{':e8m0' if is_e8m0 else ''}")
+
+
+_remembered_format = functools.lru_cache(maxsize=256)(_make_format)
+
+
+def block_format(dtype: torch.dtype, rows: int, cols: int, is_e8m0: bool = False) -> Format:
+    return (_make_format if torch.compiler.is_compiling() else _remembered_format)(dtype, rows, cols, is_e8m0)
 
 
 def block_extents(block_size: Sequence[int], kind: Kind = AssertionError) -> tuple[int, int]:

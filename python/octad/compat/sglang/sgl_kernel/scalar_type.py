@@ -68,7 +68,7 @@ class ScalarType:
 
     @property
     def size_bits(self) -> int:
-        return self.signed + self.exponent + self.mantissa
+        return self.exponent + self.mantissa + (1 if self.signed else 0)
 
     def max(self) -> int | float:
         """The largest finite value."""
