@@ -71,7 +71,7 @@ def column_multiple(layout: str, dtype: torch.dtype) -> int:
 
 def _at_least_one(size: int) -> int:
     # Older compilers cannot trace `sym_max` of plain integers, and make a `sym_max` of `max` themselves.
-    return max(size, 1) if torch.compiler.is_dynamo_compiling() else torch.sym_max(size, 1)  # type: ignore[no-untyped-call, no-any-return]
+    return max(size, 1) if torch.compiler.is_dynamo_compiling() else torch.sym_max(size, 1)  # type: ignore[return-value]
 
 
 def empty_scales(shape: Sequence[int], multiple: int, dtype: torch.dtype, device: torch.device) -> Tensor:

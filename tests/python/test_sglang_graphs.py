@@ -180,9 +180,8 @@ def test_functions_trace_for_any_number_of_tokens(device, family):
 
 
 @pytest.mark.slow
-def test_functions_compile_alone_with_symbolic_arguments(device, monkeypatch):
+def test_functions_compile_alone_with_symbolic_arguments(device):
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
     x, w = operands.floats(5, 256, device=device), operands.weights(128, 256, device=device)
     a = reference.quantize(x, reference.GROUPS)
     for function, *arguments in (
@@ -193,7 +192,9 @@ def test_functions_compile_alone_with_symbolic_arguments(device, monkeypatch):
         (utils.quantize_weights, x.T, scalar_types.uint4b8, 32),
     ):
         compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
-        assert_same_results(compiled(*arguments), function(*arguments))
+        # Fails if the functions share a wrapper, and with it one allowance of graphs.
+        with torch._dynamo.config.patch(recompile_limit=1):
+            assert_same_results(compiled(*arguments), function(*arguments))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -138,7 +138,11 @@ def requant_block_scale_ue8m0_for_deepgemm(
         weight_shape is None or (weight_shape[0] % 64 == 0 and weight_shape[1] % _BLOCK == 0)
     )
     is_wanted = use_deepgemm_runner and deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0 and takes_layer
-    if not is_wanted or list(weight_block_size or ()) != [_BLOCK, _BLOCK] or getattr(weight_scale, "format_ue8m0", 0):
+    if (
+        not is_wanted
+        or list(weight_block_size or ()) != [_BLOCK, _BLOCK]
+        or getattr(weight_scale, "format_ue8m0", False)
+    ):
         return False
     requant_weight_ue8m0_inplace(weight, weight_scale, (_BLOCK, _BLOCK))
     weight_scale.format_ue8m0 = True  # type: ignore[attr-defined]
