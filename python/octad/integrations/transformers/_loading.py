@@ -72,7 +72,7 @@ def load_model(
         _fusing.fuse(model)
     if adapter is not None:
         load_adapter(model, adapter)
-    if "peft" in sys.modules:
+    if sys.modules.get("peft") is not None:
         import_module("octad.integrations.transformers._peft")
     return model
 
