@@ -1,6 +1,7 @@
 """vLLM's own loader, models and reloader in this process. Its PyPI build has no kernels for a CPU."""
 
 import contextlib
+import gc
 import importlib.util
 from unittest import mock
 
@@ -33,6 +34,8 @@ class Harness:
         in_process = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call())
         with in_process, mock.patch("vllm.triton_utils.HAS_TRITON", True):
             self.config = arguments.create_engine_config()
+        # Each load collects garbage twice, which takes a second among all that is imported.
+        gc.freeze()
         with set_current_vllm_config(self.config):
             if not self._has_groups:
                 distributed.init_distributed_environment(1, 0, f"file://{self._store}", 0, "gloo")

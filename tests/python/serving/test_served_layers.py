@@ -64,8 +64,8 @@ def test_deepseek_derives_its_matrices_from_kv_b_proj(engine, checkpoint, kind):
 
 def test_blocks_that_no_rank_cuts_stay_whole(engine, checkpoint, log):
     with engine.load(checkpoint("fp8-block", model_type="deepseek_v3").folder):
-        lines = set(log.messages)
-    assert len(lines) == 7, lines
+        lines = {record.message for record in log.records if record.name == "octad.plugins"}
+    assert len(lines) == 7
     assert all(line.endswith("weights e4m3:128x128, activations e4m3:1x128") for line in lines)
 
 

@@ -21,7 +21,7 @@ def test_the_user_may_accept_any_version(vllm, log, monkeypatch):
     monkeypatch.setattr("vllm.version.__version__", "9.0.0")
     monkeypatch.setenv("OCTAD_VLLM", "any-version")
     _octad_plugins.vllm()
-    assert "vLLM 9.0.0 is not among the supported versions" in log.messages[0]
+    assert "vLLM 9.0.0 is not among the supported versions" in log.text
 
 
 def test_direct_reloading_is_refused(vllm, monkeypatch):

@@ -11,6 +11,7 @@ _RELOAD_MODE = "VLLM_RELOAD_MODE"
 
 def install(*, any_version: bool = False) -> None:
     """Replaces nothing unless vLLM has all that the methods import."""
+    from vllm import envs
     from vllm.version import __version__
 
     ENGINE.check(__version__, any_version=any_version)
@@ -20,6 +21,7 @@ def install(*, any_version: bool = False) -> None:
 
     from octad.integrations.vllm import _configs
 
-    os.environ[_RELOAD_MODE] = "layerwise"
+    if _RELOAD_MODE in envs.environment_variables:
+        os.environ[_RELOAD_MODE] = "layerwise"
     names = ", ".join(_configs.register())
     ENGINE.say(f"vLLM {__version__}: replaced the linear and MoE methods of {names}; other methods are left to vLLM")
