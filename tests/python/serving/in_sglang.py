@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 
 def prepare():
@@ -97,6 +98,7 @@ class Harness:
 
     def updater(self, model):
         from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+        from sglang.srt.runtime_context import get_server_args
 
         def nothing(*_, **__):
             """There is no model runner to tell."""
@@ -104,7 +106,8 @@ class Harness:
         fields = dataclasses.fields(WeightUpdater)
         required = {each.name: nothing for each in fields if each.default is each.default_factory}
         own = {"tp_rank": 0, "device": "cpu", "gpu_id": 0, "model_config": self._config, "custom_weight_loaders": {}}
-        return WeightUpdater(**required | own | {"get_model": lambda: model})
+        runner = SimpleNamespace(server_args=get_server_args())
+        return WeightUpdater(**required | own | {"get_model": lambda: model, "get_model_runner": lambda: runner})
 
     def reload(self, model, saved):
         succeeded, message = self.updater(model).update_weights_from_disk(str(saved.folder), "auto")

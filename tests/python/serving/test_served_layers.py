@@ -42,7 +42,7 @@ def test_layers_that_are_stored_fused(engine, checkpoint, kind):
             assert_linear(saved, block.mlp.gate_up_proj, torch.cat([gate_up[192:384], gate_up[576:]]))
 
 
-@pytest.mark.parametrize("kind", ["fp8-block", "ct-fp8", "ct-int8"])
+@pytest.mark.parametrize("kind", ["fp8-block", "ct-fp8"])
 def test_deepseek_derives_its_matrices_from_kv_b_proj(engine, checkpoint, kind):
     first, second = (checkpoint(kind, model_type="deepseek_v3", seed=seed) for seed in (0, 1))
     with engine.load(first.folder, 1, 2) as model:

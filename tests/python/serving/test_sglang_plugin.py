@@ -159,7 +159,9 @@ def test_floats_are_no_update_for_a_quantized_layer(sglang, checkpoint):
         ("ct-fp8", {"quant_method": "w8a8_fp8"}),
     ],
 )
-def test_other_methods_with_the_same_tensors(sglang, checkpoint, tmp_path, kind, settings):
+def test_other_methods_with_the_same_tensors(sglang, checkpoint, tmp_path, monkeypatch, kind, settings):
+    # SGLang 0.5.18 asks the GPU about Marlin even for auto-round's embedding.
+    monkeypatch.setattr("sglang.srt.layers.quantization.marlin_utils.get_device_capability", lambda: (9, 0))
     saved = checkpoint(kind)
     config = json.loads((saved.folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))

@@ -39,9 +39,10 @@ def test_the_config_reaches_worker_processes(vllm, checkpoint):
 
 def test_compiled_graphs_are_cached_apart_from_vllms_own(vllm, checkpoint):
     with vllm.load(checkpoint("fp8-block").folder):
-        ours = vllm.config.compute_hash()
+        key = getattr(vllm.config, "compile_factors", None) or vllm.config.compute_hash
+        ours = repr(key())
         vllm.config.additional_config.clear()
-        assert vllm.config.compute_hash() != ours
+        assert repr(key()) != ours
 
 
 def test_a_layer_traces_as_one_graph_and_sees_new_weights(vllm, checkpoint):

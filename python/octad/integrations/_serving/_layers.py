@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octad._format import has_zeros
+from octad._format import Format, has_zeros
 from octad._qtensor import QTensor
 from octad.integrations._serving._matrix import Matrix, Slot
 from octad.nn import Experts, Linear
@@ -70,9 +70,13 @@ class Served(ABC):
         return self._is_built and bool(getattr(layer, self._large[0]).numel() == 0)
 
     def describe(self) -> str:
-        matrix = next(iter(self._matrices.values()))
         formats = " and ".join(dict.fromkeys(str(each.format) for each in self._matrices.values()))
-        return f"weights {formats}, activations {matrix.activations or 'as they arrive'}"
+        return f"weights {formats}, activations {self._activations or 'as they arrive'}"
+
+    @property
+    def _activations(self) -> Format | None:
+        # Of experts, only the down projection's columns are cut between ranks, so its groups are the narrower.
+        return [*self._matrices.values()][-1].activations
 
     def _tensors(self, layer: Any, prefix: str) -> dict[str, Tensor]:
         matrix = self._matrices[prefix]
@@ -89,9 +93,7 @@ class Served(ABC):
                 is_float = slot.role != "codes" and slot.dtype.is_floating_point
                 is_missing = tensors[key].isnan().any() if is_float else prefix + key not in self._loaded
                 if slot.role != "unused" and is_missing:
-                    raise ValueError(
-                        f"octad: {self._name}: {prefix}{key} is missing, in whole or in part, or holds NaN"
-                    )
+                    raise ValueError(f"octad: {self._name}: {prefix}{key} is missing, at least in part, or holds NaN")
         return tensors
 
     def _receive(self, layer: Any, prefix: str, key: str, loaded: Tensor, write: Callable[[Tensor], Any]) -> Any:
@@ -131,7 +133,7 @@ class ServedLinear(Served):
     module: Linear
 
     def _build(self, weights: Sequence[QTensor], input_scales: Sequence[Tensor | None]) -> None:
-        self.module = Linear(weights[0], None, self._matrices[""].activations, input_scale=input_scales[0])
+        self.module = Linear(weights[0], None, self._activations, input_scale=input_scales[0])
 
     def _load(self, weights: Sequence[QTensor]) -> None:
         self.module.load(*weights)
@@ -151,9 +153,8 @@ class ServedExperts(Served):
         self._options = options
 
     def _build(self, weights: Sequence[QTensor], input_scales: Sequence[Tensor | None]) -> None:
-        # Only the down projection's columns are cut between ranks, so its groups are the narrower.
-        activations, scales = self._matrices["w2_"].activations, (input_scales[0], input_scales[1])
-        self.module = Experts(weights[0], weights[1], activations, input_scales=scales, **self._options)
+        scales = (input_scales[0], input_scales[1])
+        self.module = Experts(weights[0], weights[1], self._activations, input_scales=scales, **self._options)
 
     def _load(self, weights: Sequence[QTensor]) -> None:
         self.module.load(*weights)

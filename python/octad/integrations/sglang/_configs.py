@@ -1,5 +1,6 @@
 """Asks each of SGLang's quantization configs how a layer is stored, and decides who runs it."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -93,7 +94,8 @@ def _gptq(config: Any, layer: Any, prefix: str) -> Description | None:
 
 
 def _awq(config: Any, layer: Any, prefix: str) -> Description | None:
-    keywords = {"quant_config": config} if hasattr(awq, "_fused_layer_shard_paths") else {}
+    takes_config = "quant_config" in inspect.signature(awq.is_layer_skipped_awq).parameters
+    keywords = {"quant_config": config} if takes_config else {}
     if awq.is_layer_skipped_awq(prefix, modules_to_not_convert=config.modules_to_not_convert, **keywords):
         return None
     settings = {"bits": config.weight_bits, "group_size": config.group_size, "zero_point": config.zero_point}
