@@ -103,7 +103,7 @@ class OctadGPTQConfig(_Routing, AutoGPTQConfig):
         try:
             return super().from_config(config)
         except ValueError as error:
-            skips = {key: {} for key in config.get("dynamic") or {}}
+            skips: dict[str, Any] = {key: {} for key in config.get("dynamic") or {}}
             plain = {"bits": 4, "group_size": -1, "desc_act": False, "sym": True, "dynamic": skips}
             accepted = super().from_config(config | plain)
             accepted._refusal, accepted.full_config = str(error), config
