@@ -114,6 +114,7 @@ def test_making_a_layer_takes_no_second_copy(gpu):
         layer = build()
         spare = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         assert spare <= sum(each.buffer.nbytes for each in layer._stacks) / 4
+        del layer
 
 
 @pytest.mark.parametrize("scheme", mixtures.SCHEMES)
