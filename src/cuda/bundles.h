@@ -27,7 +27,7 @@ struct Bundles {
   Bundle* list;
   int* count;
   int capacity;
-  /// The most rows in one.
+  /// The most rows in one: a power of two.
   int height;
 };
 

@@ -10,7 +10,6 @@
 #include "cuda/sm90/grouped_plan.h"
 #include "cuda/sm90/matmul.h"
 #include "cuda/staging.h"
-#include "formats/gpu_fragments.h"
 
 namespace octad::cuda {
 namespace {
@@ -78,28 +77,6 @@ void GroupedCall::run(const Bundles& bundles, bool are_listed_early, const Queue
   if (arranges_scales_) launch_copy_scales(product_.a.scales, ready_.a.scales, queue);
   if (plan_) return sm90::run(ready_, *plan_, bundles, are_listed_early, queue.stream);
   sm80::run(ready_, instance_, bundles, device_, queue);
-}
-
-PanelStarts GroupedCall::panel_starts(int pairs) const {
-  constexpr double kIdleUs = 4;
-  constexpr int kRows = gpu_tiles::kPanelRows;
-  constexpr int kSliverBytes = 8192;
-  const ExpertWeights& w = product_.w;
-  if (!plan_ || w.n() < kRows) return {};
-  const Matrix& plain = w.matrix.values;
-  PanelStarts starts{w.is_weight_only ? w.grouped.data : plain.data, w.stride_bytes, 0,
-                     static_cast<int>(w.n() / kRows)};
-  if (w.is_weight_only) {
-    starts.panel_bytes = gpu_fragments::Layout(w.grouped).unit(kRows, 0);
-  } else {
-    starts.panel_bytes = w.matrix.packing == Packing::kGpuTiles ? gpu_tiles::code_bytes(kRows, w.k())
-                                                                : kRows * plain.row_stride * plain.element_bytes();
-  }
-  const auto share = static_cast<int64_t>(kIdleUs * device_.memory_bytes_per_us) / pairs / starts.panels;
-  // The last row of unpacked weights may end before its stride does.
-  const int64_t bytes = std::min(share, starts.panel_bytes - starts.panel_bytes / kRows) & -kBlockSize;
-  starts.bytes = bytes < kSliverBytes ? 0 : static_cast<int>(bytes);
-  return starts;
 }
 
 std::string GroupedCall::explain() const {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/experts/kernels.h"
+#include "cuda/bundles.h"
 #include "cuda/runtime.h"
 #include "cuda/sm90/plan.h"
 #include "formats/arena.h"
@@ -23,9 +23,6 @@ class GroupedCall {
 
   /// With `are_listed_early`, the kernel ahead starts only after the bundles are listed.
   void run(const Bundles& bundles, bool are_listed_early, const Queue& queue) const;
-
-  /// As much as memory delivers while `pairs` are sorted and spread; nothing if that is a sliver of each panel.
-  [[nodiscard]] PanelStarts panel_starts(int pairs) const;
 
   [[nodiscard]] std::string explain() const;
 

@@ -21,6 +21,8 @@ void launch_arrange(const GroupedProduct& product, const Bundles& bundles, const
 struct Sorting {
   /// Each expert's first row is a multiple of this, so that Hopper's kernels can load their scales four at a time.
   static constexpr int kRowMultiple = 4;
+  /// So many pairs need no kernel for their sorting (warp_sort.cuh).
+  static constexpr int kMostInWarp = 32;
 
   Routing routing;
   /// Each pair's row, or -1. Their order within an expert varies from call to call, and changes no result.
@@ -32,26 +34,22 @@ struct Sorting {
   }
 };
 
-/// The start of each panel of an expert's weights, which is what a product reads first.
-struct PanelStarts {
-  const void* first = nullptr;
-  int64_t expert_bytes = 0;
-  int64_t panel_bytes = 0;
-  int panels = 0;
-  /// Of each start, as a multiple of 16.
-  int bytes = 0;
+/// A sorting to be made, and the bundles of both products, which may be the same.
+struct SortParams {
+  Sorting sorting;
+  Divisor top_k;
+  Bundles first;
+  Bundles second;
 };
 
-/// Fills `sorting.rows`, and lists the bundles of both products, which may be the same. Meanwhile it brings the
-/// `starts` of each pair's expert into L2, since memory would stand idle until the first product knows its bundles.
-void launch_sort(const Sorting& sorting, const Bundles& first, const Bundles& second, const PanelStarts& starts,
-                 const Queue& queue);
+/// Fills `sorting.rows` and lists the bundles.
+void launch_sort(const SortParams& sort, const Queue& queue);
 
-/// Writes each pair's token to its row of `to`. Codes are made as `format` says.
-void launch_spread(const Sorting& sorting, const Matrix& x, const ScaledMatrix& to, const ActivationFormat& format,
+/// Sorts the pairs, and writes each one's token to its row of `to`. Codes are made as `format` says.
+void launch_spread(const SortParams& sort, const Matrix& x, const ScaledMatrix& to, const ActivationFormat& format,
                    const Queue& queue);
 
-/// The same for the hidden values of each pair's row of `gate_up`.
+/// Writes the hidden values of each pair's row of `gate_up` likewise.
 void launch_gate(const Sorting& sorting, const Matrix& gate_up, const Gating& gating, const ScaledMatrix& to,
                  const ActivationFormat& format, const Queue& queue);
 

@@ -51,8 +51,8 @@ class Pipeline {
   [[nodiscard]] size_t workspace_bytes() const { return arena_.used_bytes(); }
 
   void run(const Queue& queue) const {
-    launch_sort(sorting_, first_bundles_, second_bundles_, first_.panel_starts(sorting_.pairs()), queue);
-    launch_spread(sorting_, layer_.x, gate_up_.a, layer_.gate_up.activations, queue);
+    const SortParams sort{sorting_, Divisor(sorting_.routing.top_k()), first_bundles_, second_bundles_};
+    launch_spread(sort, layer_.x, gate_up_.a, layer_.gate_up.activations, queue);
     first_.run(first_bundles_, false, queue);
     launch_gate(sorting_, gate_up_.out, layer_.gating, down_.a, layer_.down.activations, queue);
     second_.run(second_bundles_, true, queue);

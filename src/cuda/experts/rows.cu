@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "cuda/alignment.h"
-#include "cuda/experts/kernels.h"
+#include "cuda/experts/warp_sort.cuh"
 #include "cuda/quantize/codes.cuh"
 #include "cuda/quantize/producer.cuh"
 
@@ -62,6 +62,9 @@ struct StageParams {
   ScaledMatrix to;
   ActivationFormat format;
   Gating gating;
+  /// Only if the kernel sorts the pairs itself.
+  SortParams sort;
+  bool sorts;
 };
 
 template <DType kType>
@@ -83,8 +86,6 @@ __global__ void __launch_bounds__(kMostThreads) stage_rows(const __grid_constant
   const int from_row = kGates ? __ldcg(rows) : span.row;
   ptx::wait_for_previous_kernel();
   if (from_row < 0) return;
-  const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
-  const int row_of_lane = !kGates && lane < p.pairs_per_row ? rows[lane] : -1;
 
   const auto values_at = [&](int col) {
     const int count = span.end_col - col;
@@ -93,6 +94,18 @@ __global__ void __launch_bounds__(kMostThreads) stage_rows(const __grid_constant
     return hidden_values(first, p.spanning.load<kType>(p.from, from_row, static_cast<int>(to.cols) + col, count),
                          p.gating);
   };
+  const int own_offset = static_cast<int>(threadIdx.x) * kPieceElements;
+  Piece<kType> piece[] = {values_at(span.first_col + own_offset)};
+
+  const int lane = static_cast<int>(threadIdx.x % kWarpLanes);
+  int row_of_lane = -1;
+  if (!kGates && p.sorts) {
+    const WarpSort sorted(p.sort);
+    if (blockIdx.x == 0 && threadIdx.x < kWarpLanes) sorted.publish();
+    row_of_lane = sorted.row_of(span.row * p.pairs_per_row + lane);
+  } else if (!kGates && lane < p.pairs_per_row) {
+    row_of_lane = rows[lane];
+  }
   const auto for_each_row = [&](const auto& write) {
 #pragma unroll 1
     for (int pair = 0; pair < (kGates ? 1 : p.pairs_per_row); ++pair) {
@@ -100,10 +113,8 @@ __global__ void __launch_bounds__(kMostThreads) stage_rows(const __grid_constant
       if (row >= 0) write(row);
     }
   };
-  const int own_offset = static_cast<int>(threadIdx.x) * kPieceElements;
   const int step = static_cast<int>(blockDim.x) * kPieceElements;
   const QuantizeRule& rule = p.format.rule;
-  Piece<kType> piece[] = {values_at(span.first_col + own_offset)};
   if (!p.to.is_quantized()) {
     const int col = span.first_col + own_offset;
     return for_each_row([&](int row) { p.spanning.store(piece[0], to, row, col, span.end_col - col); });
@@ -216,15 +227,18 @@ void prepare_rows_for_products() {
   }
 }
 
-void launch_spread(const Sorting& sorting, const Matrix& x, const ScaledMatrix& to, const ActivationFormat& format,
+void launch_spread(const SortParams& sort, const Matrix& x, const ScaledMatrix& to, const ActivationFormat& format,
                    const Queue& queue) {
-  launch_stage(stage_kernel<false>(x.dtype), {{}, 0, sorting.routing.top_k(), sorting.rows, x, to, format, {}}, x.rows,
-               queue);
+  const Sorting& sorting = sort.sorting;
+  const bool sorts = sorting.pairs() <= Sorting::kMostInWarp;
+  if (!sorts) launch_sort(sort, queue);
+  launch_stage(stage_kernel<false>(x.dtype),
+               {{}, 0, sorting.routing.top_k(), sorting.rows, x, to, format, {}, sort, sorts}, x.rows, queue);
 }
 
 void launch_gate(const Sorting& sorting, const Matrix& gate_up, const Gating& gating, const ScaledMatrix& to,
                  const ActivationFormat& format, const Queue& queue) {
-  launch_stage(stage_kernel<true>(gate_up.dtype), {{}, 0, 1, sorting.rows, gate_up, to, format, gating},
+  launch_stage(stage_kernel<true>(gate_up.dtype), {{}, 0, 1, sorting.rows, gate_up, to, format, gating, {}, false},
                sorting.pairs(), queue);
 }
 

@@ -119,29 +119,6 @@ __global__ void __launch_bounds__(kMostThreads) list_bundles(const __grid_consta
   lister.finish();
 }
 
-struct SortParams {
-  Sorting sorting;
-  Divisor top_k;
-  Bundles first;
-  Bundles second;
-  PanelStarts starts;
-};
-
-// For the blocks after the first.
-__device__ __forceinline__ void prefetch_starts(const SortParams& p) {
-  const PanelStarts& starts = p.starts;
-  const uint32_t index = (blockIdx.x - 1) + threadIdx.x * (gridDim.x - 1);
-  const uint32_t pair = index / starts.panels;
-  const auto [token, choice] = p.top_k.divide(pair);
-  if (pair >= p.sorting.pairs()) return;
-  ptx::wait_for_previous_kernel();
-  const int expert = p.sorting.routing.expert_of(token, static_cast<int>(choice));
-  if (expert < 0) return;
-  ptx::prefetch_bytes(static_cast<const char*>(starts.first) + expert * starts.expert_bytes +
-                          (index - pair * starts.panels) * starts.panel_bytes,
-                      starts.bytes);
-}
-
 __global__ void __launch_bounds__(kMostThreads) sort_pairs(const __grid_constant__ SortParams p) {
   // Each expert's number of pairs, and later the next row that it has free.
   __shared__ int cursors[kMostExperts];
@@ -165,7 +142,6 @@ __global__ void __launch_bounds__(kMostThreads) sort_pairs(const __grid_constant
     }
   };
   ptx::allow_next_kernel();
-  if (blockIdx.x != 0) return prefetch_starts(p);
   for (int expert = thread; expert < routing.experts; expert += threads) cursors[expert] = 0;
   __syncthreads();
   ptx::wait_for_previous_kernel();
@@ -210,13 +186,8 @@ void launch_list_bundles(const RowGroups& groups, const Bundles& bundles, int* r
          queue);
 }
 
-void launch_sort(const Sorting& sorting, const Bundles& first, const Bundles& second, const PanelStarts& starts,
-                 const Queue& queue) {
-  // An SM asks for only so many lines a microsecond.
-  constexpr int kMostPrefetchers = 128;
-  LaunchShape shape = one_block(std::max(sorting.pairs(), sorting.routing.experts));
-  if (starts.bytes != 0) shape.blocks += std::min<int64_t>(int64_t{sorting.pairs()} * starts.panels, kMostPrefetchers);
-  launch(sort_pairs, shape, SortParams{sorting, Divisor(sorting.routing.top_k()), first, second, starts}, queue);
+void launch_sort(const SortParams& sort, const Queue& queue) {
+  launch(sort_pairs, one_block(std::max(sort.sorting.pairs(), sort.sorting.routing.experts)), sort, queue);
 }
 
 }  // namespace octad::cuda

@@ -72,7 +72,7 @@ void run(const GroupedProduct& product, const Plan& plan, const Bundles& bundles
   const Matrix& a = loaded.a.values;
   params.token_maps.whole =
       make_tensor_map(a, w.is_weight_only ? tokens : tokens / kBoxesPerBundle, kBlockSize / a.element_bytes());
-  params.output_map = output_map_of(product.out, plan);
+  if (plan.stores_by_tma) params.output_map = output_map_of(product.out, plan);
   launch_plan(plan, product.a.values.dtype, params, stream);
 }
 

@@ -7,6 +7,8 @@
 namespace octad::cuda::sm90 {
 namespace {
 
+constexpr int kRowsForPairs = 512;
+
 // An expert's rows vary by about their root, and a second bundle of a few rows costs a whole tile. Up to two strips, a
 // tiled kernel pays next to nothing for tokens that are not there, so its one strip must have room for skew too.
 bool mostly_fits(const Spread& spread, const Tile& tile) {
@@ -34,27 +36,28 @@ int64_t count_columns(const Problem& problem, const Plan& plan) {
 
 std::vector<Plan> legal_grouped_plans(const Problem& problem, const Spread& spread, const DeviceProperties& device) {
   std::vector<Plan> plans;
+  const auto add = [&](Plan plan) {
+    const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
+    const int64_t tiles = spread.most_bundles(plan.tile().tokens) * count_columns(problem, plan);
+    // Decoding keeps a second block on an SM busy. Other kernels gain more from a deeper ring.
+    const bool decodes = plan.tile().family == Family::kWeightOnly;
+    for (int per_sm = std::min(blocks_by_registers(plan), decodes ? 2 : 1); per_sm > 0 && resident > 0; --per_sm) {
+      plan.blocks = static_cast<int>(std::min(tiles, int64_t{resident} * per_sm));
+      if (fit_stages(plan, kMaxStages, per_sm, device)) return plans.push_back(plan);
+    }
+  };
   for (int instance = 0; instance < static_cast<int>(kGroupedTiles.size()); ++instance) {
     const Tile& tile = kGroupedTiles.at(instance);
     if (!tile.has(problem.summing)) continue;
     Plan plan = blank_plan(instance, tile.rows, false, problem);
-    plan.is_grouped = plan.is_persistent = plan.stores_by_tma = true;
+    plan.is_grouped = plan.is_persistent = true;
     plan.band_tokens = band_tokens(problem, spread, tile);
-    for (const Sharing sharing : {Sharing::kNone, Sharing::kTokens}) {
-      const bool can_pair = tile.family == Family::kTiled && tile.tokens > kStripRows && problem.n > tile.rows;
-      if (sharing == Sharing::kTokens && !can_pair) continue;
-      plan.sharing = sharing;
-      const int resident = device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks();
-      const int64_t tiles = spread.most_bundles(tile.tokens) * count_columns(problem, plan);
-      // Decoding keeps a second block on an SM busy. Other kernels gain more from a deeper ring.
-      const bool decodes = tile.family == Family::kWeightOnly;
-      for (int per_sm = std::min(blocks_by_registers(plan), decodes ? 2 : 1); per_sm > 0 && resident > 0; --per_sm) {
-        plan.blocks = static_cast<int>(std::min(tiles, int64_t{resident} * per_sm));
-        if (!fit_stages(plan, kMaxStages, per_sm, device)) continue;
-        plans.push_back(plan);
-        break;
-      }
-    }
+    plan.stores_by_tma = tile.family == Family::kWeightOnly;
+    add(plan);
+    if (tile.family == Family::kWeightOnly || tile.tokens == kStripRows || problem.n <= tile.rows) continue;
+    plan.sharing = Sharing::kTokens;
+    plan.stores_by_tma = true;
+    add(plan);
   }
   return plans;
 }
@@ -64,8 +67,11 @@ Plan choose_grouped_plan(const Problem& problem, const Spread& spread, const Dev
   const Plan* chosen = &plans.front();
   for (const Plan& plan : plans) {
     const bool fills_gpu = spread.usual_bundles(plan.tile().tokens) * count_columns(problem, plan) >= device.sm_count;
-    // A tile's pairs follow its single blocks.
-    if (plan.instance == chosen->instance || (fills_gpu && !mostly_fits(spread, chosen->tile()))) chosen = &plan;
+    // A tile's pairs follow its single blocks. They suit experts with so many rows that arithmetic is the limit, and
+    // not the wait for weights, which a deeper ring hides.
+    const bool is_better = plan.instance == chosen->instance ? spread.usual_rows > kRowsForPairs
+                                                             : fills_gpu && !mostly_fits(spread, chosen->tile());
+    if (is_better) chosen = &plan;
   }
   return *chosen;
 }

@@ -61,20 +61,4 @@ struct KRange {
   }
 };
 
-/// Brings the scales and the bias of a tile's rows into L2, from where they are read only once the kernel ahead has
-/// finished. Called by one whole warp.
-__device__ __forceinline__ void prefetch_side_operands(const KernelParams& p, int first_row, int rows,
-                                                       const KRange& range) {
-  const int row = first_row + min(lane_index() % 4 * kBlockSize, rows - 1);
-  // Eight scales share a sector.
-#pragma unroll 1
-  for (int block = lane_index() / 4 * 8; p.weight_scales.data != nullptr && block < range.count + 7; block += 64) {
-    ptx::prefetch_line(p.weight_scales.at(row, range.first + min(block, range.count - 1)));
-  }
-  if (p.bias.rows != 0) {
-    const int col = min(first_row + min(lane_index() * 8, rows - 1), static_cast<int>(p.bias.cols) - 1);
-    ptx::prefetch_line(static_cast<const char*>(p.bias.data) + col * p.bias.col_stride * p.bias.element_bytes());
-  }
-}
-
 }  // namespace octad::cuda::sm90

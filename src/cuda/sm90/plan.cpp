@@ -18,8 +18,8 @@ bool has_usable_codes(const Problem& problem) {
 }
 
 TiledLayout tiled_layout(const Plan& plan) {
-  return {plan.tile().tokens, plan.rows,          plan.tile().rolls,    is_fine(plan.summing),
-          plan.stages,        plan.is_persistent, plan.has_final_scales};
+  return {plan.tile().tokens, plan.rows,          plan.tile().rolls,     is_fine(plan.summing),
+          plan.stages,        plan.is_persistent, plan.has_final_scales, plan.is_grouped && !plan.stores_by_tma};
 }
 
 WeightOnlyLayout weight_only_layout(const Plan& plan) {

@@ -63,7 +63,7 @@ struct Plan {
   Summing summing = Summing::kE4M3;
   bool has_final_scales = false;
   int row_bytes = kBlockSize;
-  /// Or else the sum over K stores the output.
+  /// Or else the sum over K stores the output, or in a grouped product each warp its own.
   bool stores_by_tma = false;
 
   /// Tokens in a band of the schedule (tiled/schedule.cuh).

@@ -91,9 +91,12 @@ struct Tile {
   bool rolls = false;
   /// Is also compiled for operands that are both 16-bit floats.
   bool takes_floats = false;
+  /// Is compiled only for packed codes of this width; 0 for any.
+  int code_bits = 0;
 
   [[nodiscard]] constexpr bool has(Summing summing) const {
     if (is_unscaled(summing)) return takes_floats;
+    if (code_bits != 0 && bits_of(coding_of(summing)) != code_bits) return false;
     return is_decoding(summing) == (family == Family::kWeightOnly) && summing <= last_summing;
   }
 };
@@ -132,7 +135,7 @@ constexpr std::array kGroupedTiles = [] {
       {kTiled, 256, 128, kInt8Throughout, false, true},
 
       {kWeightOnly, 16, 128, kDecodingE2M1}, {kWeightOnly, 64, 128, kDecodingE2M1},
-      {kWeightOnly, 128, 256, kDecodingE2M1},
+      {kWeightOnly, 128, 128, kDecodingE2M1, false, false, 8}, {kWeightOnly, 128, 256, kDecodingE2M1, false, false, 4},
   });
 }();
 // clang-format on
@@ -214,6 +217,11 @@ struct TiledLayout {
   int stages = 0;
   bool is_persistent = false;
   bool has_final_scales = false;
+  /// Each warp stores its own sums, 64 columns of a fragment at a time. That takes longer, but leaves the ring more
+  /// room.
+  bool stores_by_warps = false;
+
+  static constexpr int kWarpOutputBytes = kFragmentRows * kBlockSize;
 
   [[nodiscard]] OCTAD_INLINE constexpr int consumer_groups() const { return tokens == kStripRows ? 1 : 2; }
   [[nodiscard]] OCTAD_INLINE constexpr int groups() const { return consumer_groups() + (rolls ? 2 : 1); }
@@ -248,7 +256,9 @@ struct TiledLayout {
   [[nodiscard]] OCTAD_INLINE constexpr int scale_stage_bytes() const {
     return (is_fine ? kFineRuns * (tokens + rows) : tokens + kWeightScaleSlots) * 4;
   }
-  [[nodiscard]] OCTAD_INLINE constexpr int output_bytes() const { return tokens * rows * 2; }
+  [[nodiscard]] OCTAD_INLINE constexpr int output_bytes() const {
+    return stores_by_warps ? 4 * consumer_groups() * kWarpOutputBytes : tokens * rows * 2;
+  }
   [[nodiscard]] OCTAD_INLINE constexpr int ring_bytes() const { return stages * stage_bytes(); }
   [[nodiscard]] OCTAD_INLINE constexpr int output_offset() const { return is_persistent ? ring_bytes() : 0; }
   [[nodiscard]] OCTAD_INLINE constexpr int scales_offset() const {

@@ -89,7 +89,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
     const int block = work.range.first + min(done + lane_index() % Activations::kBlocks, work.range.count - 1);
     fetched_scales = *reinterpret_cast<const float*>(p.weight_scales.at(work.first_row + warp * kFragmentRows, block));
   };
-  if (warp == 0) prefetch_side_operands(p, work.first_row, p.rows, work.range);
+  if (warp == 0) prefetch_side_operands(p, {0, work.first_row}, p.rows, work.range);
   ptx::wait_for_previous_kernel();
   fetch(0);
   ptx::allow_next_kernel();

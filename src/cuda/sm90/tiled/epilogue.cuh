@@ -71,16 +71,16 @@ __device__ __forceinline__ void stage_fragments(uint32_t first_fragment, const f
 /// The thread that issues a warpgroup's stores. It must wait for their reads before the block ends.
 __device__ __forceinline__ bool issues_stores() { return warp_index() % 4 == 0 && ptx::elect_one(); }
 
-/// A warpgroup stores the first rows of a box of 64 columns. TMA would write all of them, over another expert's.
+/// `kThreads` store the first rows of a box of 64 columns. TMA would write all of them, over another expert's.
+template <int kThreads = kWarpgroupThreads>
 __device__ __forceinline__ void store_part_of_box(const Matrix& out, int token, int tokens, int first_col,
                                                   uint32_t box) {
   constexpr int kPieces = kBlockSize / 16;
   const int piece = static_cast<int>(threadIdx.x % kPieces);
   if (first_col + 8 * piece >= out.cols) return;
   auto* corner = static_cast<uint16_t*>(out.data) + token * out.row_stride + first_col + 8 * piece;
-#pragma unroll 2
-  for (int row = static_cast<int>(threadIdx.x % kWarpgroupThreads / kPieces); row < tokens;
-       row += kWarpgroupThreads / kPieces) {
+#pragma unroll 4
+  for (int row = static_cast<int>(threadIdx.x % kThreads / kPieces); row < tokens; row += kThreads / kPieces) {
     *reinterpret_cast<float4*>(corner + row * out.row_stride) =
         ptx::load_float4(box + gpu_tiles::swizzled_offset(row, 16 * piece));
   }
@@ -120,6 +120,35 @@ __device__ __forceinline__ void store_by_tma(const KernelParams& p, uint32_t sta
     ptx::commit_stores();
   }
   __syncwarp();
+}
+
+/// As `store_by_tma` for a bundle, through a box for each warp.
+template <int kStrips, int kRegisters>
+__device__ __forceinline__ void store_by_warps(const KernelParams& p, uint32_t staging, const TileOrigin& origin,
+                                               int token, float (&sums)[kStrips][kRegisters]) {
+  constexpr int kBoxCols = kBlockSize / 2;
+  const uint32_t box = staging + warp_index() * TiledLayout::kWarpOutputBytes;
+  if (__builtin_expect(p.bias.rows != 0, false)) add_bias(sums, origin.bias(p), origin.row);
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    const int first = token + strip * kStripRows + warp_index() % 4 * kFragmentRows;
+    const int tokens = min(origin.token + origin.tokens - first, kFragmentRows);
+    if (tokens <= 0) break;
+#pragma unroll
+    for (int col = 0; col < 2 * kRegisters; col += kBoxCols) {
+      float part[1][kBoxCols / 2];
+#pragma unroll
+      for (int i = 0; i < kBoxCols / 2; ++i) part[0][i] = sums[strip][col / 2 + i];
+      if (p.out.dtype == DType::kBFloat16) {
+        stage_fragments<DType::kBFloat16, kBoxCols>(box, part);
+      } else {
+        stage_fragments<DType::kFloat16, kBoxCols>(box, part);
+      }
+      __syncwarp();
+      store_part_of_box<32>(p.out, first, tokens, origin.row + col, box);
+      __syncwarp();
+    }
+  }
 }
 
 }  // namespace octad::cuda::sm90

@@ -44,7 +44,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
     return FinalScales(area, origin.token, area + 4 * (kTokens + warp / 4 * kRows), origin.row);
   };
   const Multiplier<S> multiplier(p, shared, shared + layout.scales_offset(), ring);
-  if (!S::kIsGrouped && warp == 0) prefetch_side_operands(p, Schedule(p, kTokens, kRows).origin().row, kRows, range);
+  if (warp == 0) prefetch_for_first_tile<S>(p, kRows, range);
   // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
@@ -72,6 +72,12 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
         values[i % S::kStrips][i / S::kStrips] = static_cast<float>(sums[i % S::kStrips][i / S::kStrips]);
       }
       if (has_final_scales) apply_final_scales(values, final_scales(origin), token, origin.row);
+      if (S::kIsGrouped && !p.stores_by_tma) {
+        // The next tile's final scales take the place of these.
+        if (has_final_scales) ptx::sync_warpgroup(warp / 4);
+        store_by_warps(p, shared + layout.output_offset(), origin, token, values);
+        continue;
+      }
       // The staging area is the ring, which the other warps may still be reading.
       if (!p.is_persistent) ptx::sync_first_threads<32 * S::kConsumerWarps>();
       store_by_tma<S::layout().box_cols()>(p, shared + layout.output_offset() + group_token * kRows * 2, origin, token,
@@ -95,7 +101,8 @@ template <class S>
 __global__ void __maxnreg__(S::layout().launch_registers()) tiled_product(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   const uint32_t shared = ptx::shared_address(shared_memory);
-  const TiledLayout layout{S::kTokens, S::kRows, S::kRolls, S::kIsFine, p.stages, p.is_persistent};
+  const TiledLayout layout{S::kTokens, S::kRows,        S::kRolls, S::kIsFine,
+                           p.stages,   p.is_persistent, false,     S::kIsGrouped && !p.stores_by_tma};
   const Ring ring{shared + layout.barriers_offset(), p.stages};
   const int warp = warp_index();
   const bool is_paired = p.sharing != Sharing::kNone;

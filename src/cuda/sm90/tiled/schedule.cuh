@@ -5,7 +5,7 @@
 
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/ptx/shared.cuh"
-#include "cuda/sm90/params.h"
+#include "cuda/sm90/pipeline.cuh"
 
 namespace octad::cuda::sm90 {
 
@@ -107,5 +107,28 @@ class GroupedSchedule {
 
 template <class S>
 using ScheduleOf = std::conditional_t<S::kIsGrouped, GroupedSchedule, Schedule>;
+
+/// Brings the scales and the bias of a tile's rows into L2, from where they are read only once the kernel ahead has
+/// finished. Called by one whole warp.
+__device__ __forceinline__ void prefetch_side_operands(const KernelParams& p, const TileOrigin& origin, int rows,
+                                                       const KRange& range) {
+  const int row = origin.row + min(lane_index() % 4 * kBlockSize, rows - 1);
+  // Eight scales share a sector.
+#pragma unroll 1
+  for (int block = lane_index() / 4 * 8; p.weight_scales.data != nullptr && block < range.count + 7; block += 64) {
+    ptx::prefetch_line(origin.weight_scales(p, p.weight_scales).at(row, range.first + min(block, range.count - 1)));
+  }
+  if (p.bias.rows != 0) {
+    const int col = min(origin.row + min(lane_index() * 8, rows - 1), static_cast<int>(p.bias.cols) - 1);
+    ptx::prefetch_line(static_cast<const char*>(origin.bias(p).data) +
+                       col * p.bias.col_stride * p.bias.element_bytes());
+  }
+}
+
+template <class S>
+__device__ __forceinline__ void prefetch_for_first_tile(const KernelParams& p, int rows, const KRange& range) {
+  const ScheduleOf<S> schedule(p, S::kTokens, rows);
+  if (!S::kIsGrouped || schedule.has_tile()) prefetch_side_operands(p, schedule.origin(), rows, range);
+}
 
 }  // namespace octad::cuda::sm90

@@ -97,7 +97,7 @@ __device__ __forceinline__ void decode_and_multiply(const KernelParams& p, const
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
   } else if (warp_index() == 0) {
-    prefetch_side_operands(p, Schedule(p, S::kTokens, p.rows).origin().row, p.rows, range);
+    prefetch_side_operands(p, Schedule(p, S::kTokens, p.rows).origin(), p.rows, range);
   }
   for (ScheduleOf<S> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
