@@ -39,6 +39,7 @@ Problem random_problem(test::Random& random) {
                   .batch_invariant = random.below(4) == 0,
                   .summing = summing,
                   .has_final_scales = summing == Summing::kInt8Throughout || random.below(4) == 0};
+  if (summing == Summing::kMxCodes) problem.m = extent(5);
   if (is_decoding(summing)) {
     problem.input = Input::kCodes;
     problem.has_packed_weights = true;
