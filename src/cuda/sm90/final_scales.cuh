@@ -23,20 +23,18 @@ struct FinalScales {
   template <int kThreads>
   __device__ __forceinline__ void fetch(const KernelParams& p, const TileOrigin& tile, int first_token, int token_count,
                                         int row_count) const {
-    const auto fetch_side = [](bool exists, const ScaleSource& source, uint32_t origin, int first, int count) {
+    const auto fetch_side = [](const ScaleSource& source, uint32_t origin, int first, int count) {
 #pragma unroll 1
       for (int i = first + static_cast<int>(threadIdx.x % kThreads); i < first + count; i += kThreads) {
-        if (!exists) {
+        if (source.data == nullptr) {
           ptx::store(origin + 4U * i, 1.0f);
         } else {
           ptx::load_words<1>(origin + 4U * i, source.at(i, 0));
         }
       }
     };
-    fetch_side(p.final_token_scales.data != nullptr, tile.token_scales(p, p.final_token_scales), tokens, first_token,
-               token_count);
-    fetch_side(p.final_weight_scales.data != nullptr, tile.weight_scales(p, p.final_weight_scales), rows, tile.row,
-               row_count);
+    fetch_side(tile.token_scales(p, p.final_token_scales), tokens, first_token, token_count);
+    fetch_side(tile.weight_scales(p, p.final_weight_scales), rows, tile.row, row_count);
   }
 
   __device__ __forceinline__ float of_token(int token) const { return ptx::load_float(tokens + 4U * token); }

@@ -70,8 +70,10 @@ void run(const GroupedProduct& product, const Plan& plan, const Bundles& bundles
   const GroupedProduct loaded = has_float_weights(product) ? in_bytes(product) : product;
   if (is_unpacked(w)) params.weight_maps.whole = make_tensor_map(all_weights(loaded.w), plan.rows, kBlockSize);
   const Matrix& a = loaded.a.values;
-  params.token_maps.whole =
-      make_tensor_map(a, w.is_weight_only ? tokens : tokens / kBoxesPerBundle, kBlockSize / a.element_bytes());
+  if (plan.tile().family != Family::kDecode) {
+    params.token_maps.whole =
+        make_tensor_map(a, w.is_weight_only ? tokens : tokens / kBoxesPerBundle, kBlockSize / a.element_bytes());
+  }
   if (plan.stores_by_tma) params.output_map = output_map_of(product.out, plan);
   launch_plan(plan, product.a.values.dtype, params, stream);
 }

@@ -3,11 +3,17 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <optional>
+#include <span>
 
 namespace octad::cuda::sm90 {
 namespace {
 
-constexpr int kRowsForPairs = 512;
+constexpr int kRowsForPairs = 384;
+// With so few rows in all, a call is short enough that its start and end count.
+constexpr int kMostRowsToDecode = 32;
+// A decode kernel has a block for each tile that there could be.
+constexpr int kMostDecodeBlocks = 1 << 20;
 
 // An expert's rows vary by about their root, and a second bundle of a few rows costs a whole tile. Up to two strips, a
 // tiled kernel pays next to nothing for tokens that are not there, so its one strip must have room for skew too.
@@ -32,6 +38,20 @@ int64_t count_columns(const Problem& problem, const Plan& plan) {
   return round_up(ceil_div(int64_t{problem.n}, plan.rows), plan.cluster_blocks());
 }
 
+// Each row may be a bundle of its own. Their weights are dealt out evenly, as long as that takes one block on each SM.
+std::optional<Plan> decode_plan(Plan plan, const Problem& problem, const Spread& spread,
+                                const DeviceProperties& device) {
+  const int64_t blocks_per_bundle = std::max<int64_t>(device.sm_count / spread.usual_bundles(plan.tile().tokens), 1);
+  plan.rows = std::min(round_up(ceil_div(problem.n, blocks_per_bundle), kFragmentRows), plan.rows);
+  const int64_t blocks = spread.rows * count_columns(problem, plan);
+  if (problem.k % 8 != 0 || blocks > kMostDecodeBlocks) return {};
+  plan.blocks = static_cast<int>(blocks);
+  // The second block on an SM is then the next product's.
+  const int useful = std::max(ceil_div(problem.k, kBlockSize),
+                              ceil_div(sum_buffer_bytes(plan.tile().tokens, plan.rows), plan.rows * kBlockSize));
+  return fit_stages(plan, useful, 2, device) ? std::optional(plan) : std::nullopt;
+}
+
 }  // namespace
 
 std::vector<Plan> legal_grouped_plans(const Problem& problem, const Spread& spread, const DeviceProperties& device) {
@@ -50,8 +70,13 @@ std::vector<Plan> legal_grouped_plans(const Problem& problem, const Spread& spre
     const Tile& tile = kGroupedTiles.at(instance);
     if (!tile.has(problem.summing)) continue;
     Plan plan = blank_plan(instance, tile.rows, false, problem);
-    plan.is_grouped = plan.is_persistent = true;
+    plan.is_grouped = true;
     plan.band_tokens = band_tokens(problem, spread, tile);
+    if (tile.family == Family::kDecode) {
+      if (const std::optional<Plan> found = decode_plan(plan, problem, spread, device)) plans.push_back(*found);
+      continue;
+    }
+    plan.is_persistent = true;
     plan.stores_by_tma = tile.family == Family::kWeightOnly;
     add(plan);
     if (tile.family == Family::kWeightOnly || tile.tokens == kStripRows || problem.n <= tile.rows) continue;
@@ -64,8 +89,10 @@ std::vector<Plan> legal_grouped_plans(const Problem& problem, const Spread& spre
 
 Plan choose_grouped_plan(const Problem& problem, const Spread& spread, const DeviceProperties& device) {
   const std::vector<Plan> plans = legal_grouped_plans(problem, spread, device);
-  const Plan* chosen = &plans.front();
-  for (const Plan& plan : plans) {
+  const bool can_decode = plans.front().tile().family == Family::kDecode;
+  if (can_decode && spread.rows <= kMostRowsToDecode && mostly_fits(spread, plans.front().tile())) return plans.front();
+  const Plan* chosen = &plans.at(can_decode ? 1 : 0);
+  for (const Plan& plan : std::span(plans).subspan(can_decode ? 1 : 0)) {
     const bool fills_gpu = spread.usual_bundles(plan.tile().tokens) * count_columns(problem, plan) >= device.sm_count;
     // A tile's pairs follow its single blocks. They suit experts with so many rows that arithmetic is the limit, and
     // not the wait for weights, which a deeper ring hides.

@@ -31,6 +31,7 @@ Kernel kernel_of(int instance, Summing summing, DType activations) {
 }
 
 Kernel grouped_kernel_of(int instance, Summing summing, DType activations) {
+  if (kGroupedTiles.at(instance).family == Family::kDecode) return grouped_decode_kernel(instance, summing);
   if (!is_decoding(summing)) return grouped_tiled_kernel(instance, summing);
   return activations == DType::kFloat16 ? weight_only_kernel<DType::kFloat16, true>(instance, summing)
                                         : weight_only_kernel<DType::kBFloat16, true>(instance, summing);

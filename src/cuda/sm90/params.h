@@ -126,6 +126,7 @@ template <Summing kSumming>
 Kernel tiled_kernel(int instance);
 template <DType kType, bool kIsGrouped = false>
 Kernel weight_only_kernel(int instance, Summing summing);
+Kernel grouped_decode_kernel(int instance, Summing summing);
 Kernel grouped_tiled_kernel(int instance, Summing summing);
 Kernel mx_kernel(int instance, Summing summing);
 

@@ -4,10 +4,11 @@
 // worked out before the loop, and each way of loading has a loop of its own.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 
 #include "cuda/ptx/copy.cuh"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tiled/schedule.cuh"
 #include "formats/gpu_tiles.h"
 
 namespace octad::cuda::sm90 {
@@ -109,12 +110,15 @@ __device__ __forceinline__ void stream_boxes(const KernelParams& p, const CodeMa
 /// Packed weights change only through `pack_weights`, which ends with a fence, so they may be read while the kernel
 /// ahead still runs. That kernel may be writing any other weights.
 template <int kPanels, bool kToPair, bool kIsPaced>
-__device__ __forceinline__ void stream_weights(const KernelParams& p, const Slab& slab, const KRange& range,
-                                               Ring& ring) {
-  if (p.packed_weights != nullptr)
-    return stream_packed<kPanels, kToPair, kIsPaced>(p, p.packed_weights, slab, range, ring);
-  stream_boxes<kToPair, kIsPaced>(p, p.weight_maps, p.weight_scales.last_row + 1, p.reads_weights_once, slab, range,
-                                  ring, [](int /*col*/) {});
+__device__ __forceinline__ void stream_weights(const KernelParams& p, const TileOrigin& origin, Slab slab,
+                                               const KRange& range, Ring& ring) {
+  if (p.packed_weights != nullptr) {
+    return stream_packed<kPanels, kToPair, kIsPaced>(p, origin.packed_weights(p), slab, range, ring);
+  }
+  // A grouped product's boxes are whole, and may reach into the next expert.
+  slab.first_row += origin.expert * p.experts.weight_rows;
+  stream_boxes<kToPair, kIsPaced>(p, p.weight_maps, origin.is_grouped ? INT_MAX : p.weight_scales.last_row + 1,
+                                  p.reads_weights_once, slab, range, ring, [](int /*col*/) {});
 }
 
 }  // namespace octad::cuda::sm90

@@ -125,11 +125,13 @@ constexpr std::array kTiles = [] {
   });
 }();
 
-/// Those of grouped products, each family's by rising tokens. Their blocks take all of `rows`.
+/// Those of grouped products, each family's by rising tokens. Only decode blocks take fewer than `rows`.
 constexpr std::array kGroupedTiles = [] {
   using enum Family;
   using enum Summing;
   return std::to_array<Tile>({
+      {kDecode, 8, 128, kInt8},
+
       {kTiled, 64, 128, kInt8, false, true},
       {kTiled, 128, 128, kInt8Finely, false, true},
       {kTiled, 256, 128, kInt8Throughout, false, true},

@@ -46,7 +46,7 @@ TEST(GroupedPlan, EveryProblemHasOneThatFitsAndEveryTileIsChosen) {
     ASSERT_GE(plan.stages, 3);
     ASSERT_LE(plan.shared_bytes(), 227 * 1024);
     ASSERT_GT(plan.blocks, 0);
-    ASSERT_LE(plan.blocks, plan.blocks_per_sm(device) * device.sm_count);
+    ASSERT_TRUE(!plan.is_persistent || plan.blocks <= plan.blocks_per_sm(device) * device.sm_count);
     ASSERT_EQ(plan.blocks % plan.cluster_blocks(), 0);
     chosen.emplace(plan.instance, plan.summing);
   }
@@ -63,7 +63,8 @@ TEST(GroupedPlan, TilesGrowWithTheRowsOfAnExpert) {
   const auto tokens = [](int64_t rows) {
     return sm90::choose_grouped_plan({.n = 4096, .k = 7168}, {32 * rows, 32, rows}, kH100).tile().tokens;
   };
-  EXPECT_EQ(tokens(1), 64);
+  EXPECT_EQ(tokens(1), 8);
+  EXPECT_EQ(tokens(8), 64);
   EXPECT_EQ(tokens(96), 128);
   EXPECT_EQ(tokens(4096), 256);
 }

@@ -7,7 +7,8 @@
 //   warps 0-7   bring in a chunk of activations, quantizing them if they are floats; multiply it, 128 terms at a time,
 //               moving each partial sum to float32 under its scales; at the end, add up the cluster's sums
 //
-// Two blocks fit on an SM, so that the next layer's weights are arriving while this one finishes.
+// Two blocks fit on an SM, so that the next layer's weights are arriving while this one finishes. In a grouped
+// product each block has one bundle, and never splits K.
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/decode/chunk.cuh"
 #include "cuda/sm90/split_sum.cuh"
@@ -125,35 +126,64 @@ __device__ __forceinline__ void consume(const KernelParams& p, const Work& work,
   });
 }
 
-template <int kTokens, Summing kSumming, DType kInput>
+// What the consumers would be given if the tile's tokens were all there are.
+__device__ __forceinline__ KernelParams narrowed(const KernelParams& p, const TileOrigin& origin) {
+  const auto of_tokens = [&](const ScaleSource& all) {
+    ScaleSource own = origin.token_scales(p, all);
+    if (own.data != nullptr) own.data += own.offset_of(origin.token);
+    own.last_row -= origin.token;
+    return own;
+  };
+  KernelParams own = p;
+  own.a.values = ExpertWeights::rows_of(p.a.values, origin.token, origin.tokens);
+  own.out = ExpertWeights::rows_of(p.out, origin.token, origin.tokens);
+  own.bias = origin.bias(p);
+  own.token_scales = of_tokens(p.token_scales);
+  own.final_token_scales = of_tokens(p.final_token_scales);
+  own.weight_scales = origin.weight_scales(p, p.weight_scales);
+  own.final_weight_scales = origin.weight_scales(p, p.final_weight_scales);
+  return own;
+}
+
+template <int kTokens, Summing kSumming, DType kInput, bool kIsGrouped>
 __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
-  const Work work{ptx::shared_address(shared_memory), DecodeLayout{p.rows, p.stages}, KRange(p),
-                  static_cast<int>(ptx::cluster_index()) * p.rows};
+  Work work{ptx::shared_address(shared_memory), DecodeLayout{p.rows, p.stages}, KRange(p),
+            static_cast<int>(ptx::cluster_index()) * p.rows};
   Ring ring{work.shared + work.layout.barriers_offset(), p.stages};
   const bool is_producer = warp_index() == kConsumerWarps;
   if (is_producer) ring.init(1, p.rows > kStripRows ? kConsumerWarps : kConsumerWarps / 2);
   __syncthreads();
 
-  if (!is_producer) {
+  TileOrigin origin{0, work.first_row};
+  if constexpr (kIsGrouped) {
+    const GroupedSchedule schedule(p, kTokens, p.rows);
+    // Even a grid without any tile must not end before the kernel ahead.
+    if (!schedule.has_tile()) return blockIdx.x == 0 ? ptx::wait_for_previous_kernel() : void();
+    origin = schedule.origin();
+    work.first_row = origin.row;
+  }
+  if (!is_producer && kIsGrouped) {
+    consume<kTokens, kSumming, kInput>(narrowed(p, origin), work, ring);
+  } else if (!is_producer) {
     consume<kTokens, kSumming, kInput>(p, work, ring);
   } else if (ptx::elect_one()) {
     // The rows may straddle two panels.
-    stream_weights<2, false, true>(p, {work.first_row, p.rows, work.shared, work.layout.stage_bytes()}, work.range,
+    stream_weights<2, false, true>(p, origin, {origin.row, p.rows, work.shared, work.layout.stage_bytes()}, work.range,
                                    ring);
   }
 }
 
-template <Summing kSumming, DType kInput = DType::kE4M3>
+template <Summing kSumming, DType kInput = DType::kE4M3, bool kIsGrouped = false>
 struct Instances {
-  static constexpr size_t kCount = kTiles.size();
+  static constexpr size_t kCount = kIsGrouped ? kGroupedTiles.size() : kTiles.size();
 
   template <size_t kInstance>
   static Kernel get() {
-    constexpr Tile kTile = kTiles[kInstance];
+    constexpr Tile kTile = tile_of(kInstance, kIsGrouped);
     if constexpr (kTile.family == Family::kDecode && kTile.has(kSumming)) {
       static_assert(kTile.tokens <= DecodeLayout::kMostTokens);
-      return decode_product<kTile.tokens, kSumming, kInput>;
+      return decode_product<kTile.tokens, kSumming, kInput, kIsGrouped>;
     }
     return nullptr;
   }
@@ -170,6 +200,13 @@ Kernel decode_kernel(int instance, Summing summing, DType activations) {
     case DType::kBFloat16: return look_up<Instances<Summing::kE4M3, DType::kBFloat16>>(instance);
     default: return look_up<Instances<Summing::kE4M3>>(instance);
   }
+}
+
+Kernel grouped_decode_kernel(int instance, Summing summing) {
+  using enum Summing;
+  if (summing == kInt8) return look_up<Instances<kInt8, DType::kE4M3, true>>(instance);
+  if (summing == kInt8Throughout) return look_up<Instances<kInt8Throughout, DType::kE4M3, true>>(instance);
+  return look_up<Instances<kE4M3, DType::kE4M3, true>>(instance);
 }
 
 }  // namespace octad::cuda::sm90

@@ -1,7 +1,6 @@
 // The four warps that fill a tiled kernel's ring: with weights, with tokens, and with their scales.
 #pragma once
 
-#include <climits>
 #include <cstdint>
 
 #include "cuda/sm90/stream.cuh"
@@ -20,17 +19,8 @@ __device__ __forceinline__ void load_weights(const KernelParams& p, uint32_t sha
   constexpr int kPanels = ceil_div(S::kRows + gpu_tiles::kPanelRows - kLayout.rows_per_scale(), gpu_tiles::kPanelRows);
   for (ScheduleOf<S> schedule(p, S::kTokens, S::kRows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
-    Slab slab{origin.row, S::kRows, shared + S::kTokens * kBlockSize, kLayout.stage_bytes()};
-    if constexpr (!S::kIsGrouped) {
-      stream_weights<kPanels, kToPair, false>(p, slab, range, ring);
-    } else if (p.packed_weights != nullptr) {
-      stream_packed<kPanels, false, false>(p, origin.packed_weights(p), slab, range, ring);
-    } else {
-      // Boxes are whole, and may reach into the next expert.
-      slab.first_row += origin.expert * p.experts.weight_rows;
-      stream_boxes<false, false>(p, p.weight_maps, INT_MAX, p.reads_weights_once, slab, range, ring,
-                                 [](int /*col*/) {});
-    }
+    const Slab slab{origin.row, S::kRows, shared + S::kTokens * kBlockSize, kLayout.stage_bytes()};
+    stream_weights<kPanels, kToPair, false>(p, origin, slab, range, ring);
   }
 
   // The other block's consumers arrive on this block's barriers, which must outlive that.

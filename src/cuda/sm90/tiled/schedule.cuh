@@ -22,13 +22,13 @@ struct TileOrigin {
     return p.packed_weights + expert * p.experts.weight_bytes;
   }
 
-  /// `source` is either of the operand's two in `p`. Whether it has data can be seen only there.
+  /// `source` is either of the operand's two in `p`.
   __device__ __forceinline__ ScaleSource weight_scales(const KernelParams& p, ScaleSource source) const {
-    source.data += expert * p.experts.weight_scale_bytes;
+    if (is_grouped && source.data != nullptr) source.data += expert * p.experts.weight_scale_bytes;
     return source;
   }
   __device__ __forceinline__ ScaleSource token_scales(const KernelParams& p, ScaleSource source) const {
-    source.data += expert * p.experts.token_scale_bytes;
+    if (is_grouped && source.data != nullptr) source.data += expert * p.experts.token_scale_bytes;
     if (is_grouped) source.last_row = token + tokens - 1;
     return source;
   }
