@@ -18,6 +18,11 @@
 
 namespace octad::cuda::sm90 {
 
+/// A 16-byte store ties its registers to an aligned run, as wgmma does its own. In plain order each total would so
+/// share a register bank with the partial sum that the main loop adds to it, and every such addition would take twice
+/// as long.
+__device__ __forceinline__ float4 swap_neighbours(float4 v) { return {v.y, v.x, v.w, v.z}; }
+
 /// A warp's fragment has `kQuads` quads. Integer sums travel as the bits of floats, and are added as integers.
 template <int kConsumerThreads, int kQuads, class Sum>
 class SplitSum {
@@ -96,11 +101,6 @@ class SplitSum {
   using Quad = std::conditional_t<std::is_same_v<Sum, int>, int4, float4>;
   static constexpr int kFragmentParcels = kQuads / kParcelQuads;
   static constexpr int kParcelBytes = kParcelQuads * kQuadBytes;
-
-  // A 16-byte store ties its registers to an aligned run, as wgmma does its own. In plain order each total would so
-  // share a register bank with the partial sum that the main loop adds to it, and every such addition would take twice
-  // as long.
-  static __device__ __forceinline__ float4 swap_neighbours(float4 v) { return {v.y, v.x, v.w, v.z}; }
 
   static __device__ __forceinline__ float4 add_sums(float4 left, float4 right) {
     const auto a = bit_cast<Quad>(left);

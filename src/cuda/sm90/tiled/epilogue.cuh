@@ -127,35 +127,25 @@ template <int kStrips, int kRegisters>
 __device__ __forceinline__ void store_by_warps(const KernelParams& p, uint32_t staging, const TileOrigin& origin,
                                                int token, float (&sums)[kStrips][kRegisters]) {
   constexpr int kBoxCols = kBlockSize / 2;
-  constexpr int kBoxWords = kBoxCols / 4;
-  if (__builtin_expect(p.bias.rows != 0, false)) add_bias(sums, origin.bias(p), origin.row);
-  // All are rounded first. Sums that outlive some stores land in the register banks of the main loop's partial sums.
-  uint32_t words[kStrips][kRegisters / 2];
-  const auto round_all = [&]<DType kType>() {
-#pragma unroll
-    for (int i = 0; i < kStrips * kRegisters; i += 2) {
-      const float* pair = &sums[i / kRegisters][i % kRegisters];
-      words[i / kRegisters][i % kRegisters / 2] = narrow_pair<kType>(pair[0], pair[1]);
-    }
-  };
-  p.out.dtype == DType::kBFloat16 ? round_all.template operator()<DType::kBFloat16>()
-                                  : round_all.template operator()<DType::kFloat16>();
   const uint32_t box = staging + warp_index() * TiledLayout::kWarpOutputBytes;
-  const int own_place = gpu_tiles::swizzled_offset(lane_index() % 16, lane_index() / 16 * 16);
+  if (__builtin_expect(p.bias.rows != 0, false)) add_bias(sums, origin.bias(p), origin.row);
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
     const int first = token + strip * kStripRows + warp_index() % 4 * kFragmentRows;
     const int tokens = min(origin.token + origin.tokens - first, kFragmentRows);
     if (tokens <= 0) break;
 #pragma unroll
-    for (int word = 0; word < kRegisters / 2; word += kBoxWords) {
+    for (int col = 0; col < 2 * kRegisters; col += kBoxCols) {
+      float part[1][kBoxCols / 2];
 #pragma unroll
-      for (int i = 0; i < kBoxWords; i += 4) {
-        const uint32_t* four = &words[strip][word + i];
-        ptx::store_matrices(box + (own_place ^ (8 * i)), {four[0], four[1], four[2], four[3]});
+      for (int i = 0; i < kBoxCols / 2; ++i) part[0][i] = sums[strip][col / 2 + i];
+      if (p.out.dtype == DType::kBFloat16) {
+        stage_fragments<DType::kBFloat16, kBoxCols>(box, part);
+      } else {
+        stage_fragments<DType::kFloat16, kBoxCols>(box, part);
       }
       __syncwarp();
-      store_part_of_box<32>(p.out, first, tokens, origin.row + 4 * word, box);
+      store_part_of_box<32>(p.out, first, tokens, origin.row + col, box);
       __syncwarp();
     }
   }

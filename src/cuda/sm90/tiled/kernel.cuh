@@ -30,6 +30,20 @@ __device__ __forceinline__ void store_quads(const KernelParams& p, const FinalSc
   store_pairs(p, scales, first_token + lane_index() / 4, first_row + lane_index() % 4 * 2, pairs);
 }
 
+/// Left to itself, ptxas puts most totals into the register banks of their partial sums, which costs 4%. A kernel that
+/// can split K has stores that prevent it (`swap_neighbours`). This gives them to one that cannot; they never run.
+template <int kStrips, int kRegisters>
+__device__ __forceinline__ void keep_banks_apart(const KernelParams& p, uint32_t shared,
+                                                 const float (&sums)[kStrips][kRegisters]) {
+  if (p.splits == 1) return;
+#pragma unroll
+  for (const auto& strip : sums) {
+#pragma unroll
+    for (int i = 0; i < kRegisters; i += 4, shared += kQuadBytes)
+      ptx::store(shared, swap_neighbours({strip[i], strip[i + 1], strip[i + 2], strip[i + 3]}));
+  }
+}
+
 template <class S>
 __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, const TiledLayout& layout,
                                         const KRange& range, Ring ring) {
@@ -65,6 +79,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
     } else {
       multiplier.run(p, sums, range.count, ring);
     }
+    if constexpr (S::kIsGrouped && !sums_throughout(S::kSumming)) keep_banks_apart(p, shared, sums);
     if (S::kRolls || S::kIsGrouped || p.stores_by_tma) {
       float values[S::kStrips][kRows / 2];
 #pragma unroll
