@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kRowsForPairs = 384;
 // With so few rows in all, a call is short enough that its start and end count.
-constexpr int kMostRowsToDecode = 32;
+constexpr int kMostRowsToDecode = 128;
 // A decode kernel has a block for each tile that there could be.
 constexpr int kMostDecodeBlocks = 1 << 20;
 

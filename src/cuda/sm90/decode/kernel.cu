@@ -157,7 +157,7 @@ __global__ void __maxnreg__(DecodeLayout::kRegisters) decode_product(const __gri
 
   TileOrigin origin{0, work.first_row};
   if constexpr (kIsGrouped) {
-    const GroupedSchedule schedule(p, kTokens, p.rows);
+    const GroupedSchedule<> schedule(p, kTokens, p.rows);
     // Even a grid without any tile must not end before the kernel ahead.
     if (!schedule.has_tile()) return blockIdx.x == 0 ? ptx::wait_for_previous_kernel() : void();
     origin = schedule.origin();

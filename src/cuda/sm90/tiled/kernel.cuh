@@ -63,7 +63,7 @@ __device__ __forceinline__ void consume(const KernelParams& p, uint32_t shared, 
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  for (ScheduleOf<S> schedule(p, kTokens, kRows); schedule.has_tile(); schedule.advance()) {
+  for (ScheduleOf<S, true> schedule(p, kTokens, kRows); schedule.has_tile(); schedule.advance()) {
     typename S::Sums sums = {};
     const TileOrigin origin = schedule.origin();
     const int token = origin.token + group_token;

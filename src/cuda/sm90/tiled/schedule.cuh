@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "cuda/elements.cuh"
 #include "cuda/ptx/overlap.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -71,23 +72,30 @@ class Schedule {
 };
 
 /// The same for a grouped product (bundles.h). The two blocks of a cluster share a bundle's tokens.
+///
+/// Finding a unit takes a division and a load, half a microsecond in which consumers would leave the tensor cores idle.
+/// So with `kByWarp` a whole warp makes each call, and its lanes find 32 units at a time.
+template <bool kByWarp = false>
 class GroupedSchedule {
  public:
-  __device__ __forceinline__ GroupedSchedule(const KernelParams& p, int /*tokens*/, int rows)
-      : p_(p), rows_(rows), unit_(ptx::cluster_index()) {
+  __device__ __forceinline__ GroupedSchedule(const KernelParams& p, int /*tokens*/, int rows) : p_(p), rows_(rows) {
     if (!p.experts.are_listed_early) ptx::wait_for_previous_kernel();
     bundles_ = p.experts.order.count_bundles();
-    next_ = p.experts.order.find(unit_, bundles_);
     advance();
   }
 
   __device__ __forceinline__ bool has_tile() const { return current_.bundle.rows != 0; }
 
-  /// Each bundle is fetched while the one before it is worked on.
   __device__ __forceinline__ void advance() {
-    current_ = next_;
-    unit_ += ptx::cluster_count();
-    next_ = p_.experts.order.find(unit_, bundles_);
+    if constexpr (kByWarp) {
+      if (turn_ % 32 == 0) own_ = find(turn_ + lane_index());
+      auto words = bit_cast<uint2>(own_.bundle);
+      words = {__shfl_sync(~0U, words.x, turn_), __shfl_sync(~0U, words.y, turn_)};
+      current_ = {bit_cast<Bundle>(words), __shfl_sync(~0U, own_.column, turn_)};
+    } else {
+      current_ = find(turn_);
+    }
+    ++turn_;
   }
 
   __device__ __forceinline__ TileOrigin origin() const {
@@ -97,16 +105,20 @@ class GroupedSchedule {
   }
 
  private:
+  __device__ __forceinline__ BundleOrder::Unit find(int turn) const {
+    return p_.experts.order.find(ptx::cluster_index() + turn * ptx::cluster_count(), bundles_);
+  }
+
   const KernelParams& p_;
   int rows_;
-  uint32_t unit_;
+  int turn_ = 0;
   uint32_t bundles_;
   BundleOrder::Unit current_;
-  BundleOrder::Unit next_;
+  BundleOrder::Unit own_;
 };
 
-template <class S>
-using ScheduleOf = std::conditional_t<S::kIsGrouped, GroupedSchedule, Schedule>;
+template <class S, bool kByWarp = false>
+using ScheduleOf = std::conditional_t<S::kIsGrouped, GroupedSchedule<kByWarp>, Schedule>;
 
 /// Brings the scales and the bias of a tile's rows into L2, from where they are read only once the kernel ahead has
 /// finished. Called by one whole warp.

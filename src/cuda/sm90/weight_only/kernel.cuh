@@ -99,7 +99,7 @@ __device__ __forceinline__ void decode_and_multiply(const KernelParams& p, const
   } else if (warp_index() == 0) {
     prefetch_side_operands(p, Schedule(p, S::kTokens, p.rows).origin(), p.rows, range);
   }
-  for (ScheduleOf<S> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
+  for (ScheduleOf<S, true> schedule(p, S::kTokens, p.rows); schedule.has_tile(); schedule.advance()) {
     const TileOrigin origin = schedule.origin();
     MultiplierOf<S> multiplier(p, shared_memory, layout, origin);
     // The ring's barriers already order all reads; this orders the output's writes after the kernel ahead.
