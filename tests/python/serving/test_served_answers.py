@@ -36,11 +36,12 @@ def assert_same_answer(answer, saved, folder):
 def test_answers_before_and_after_an_update(engine, checkpoint, tmp_path, kind, ranks):
     if not engine.can_generate:
         pytest.skip("this build of vLLM has no kernels for a CPU")
+    if engine.name == "sglang" and ranks > 1:
+        pytest.skip("SGLang pads a model for ranks on a CPU, which its loaders follow only with its CPU kernels")
     models = [checkpoint(kind, seed=seed, model_type="qwen3_moe") for seed in (0, 1)]
     arguments = (engine.name, str(ranks), *(str(saved.folder) for saved in models))
     # With the first, vLLM traces the model as it does by default, but leaves the graph uncompiled.
     environment = os.environ | {"VLLM_CPU_CI_ENV": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * ranks)
     command = [sys.executable, generate.__file__, *arguments]
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, (result.stdout + result.stderr)[-5000:]

@@ -52,12 +52,14 @@ def test_modules_that_had_imported_a_quantizer_get_octads(sglang):
     from sglang.srt.layers.quantization import fp8_utils, w8a8_int8
 
     x = torch.randn(3, 256).bfloat16()
-    codes, scales = fp8_utils.sglang_per_token_group_quant_fp8(x, 128, column_major_scales=True)
-    reference.assert_same_bits(
-        octad.QTensor.from_codes(codes, scales, "e4m3:1x128"), reference.quantize(x, "e4m3:1x128")
-    )
-    codes, scales = w8a8_int8.per_token_quant_int8(x)
-    reference.assert_same_bits(octad.QTensor.from_codes(codes, scales, "int8:row"), reference.quantize(x, "int8:row"))
+    calls = {
+        "e4m3:1x128": fp8_utils.sglang_per_token_group_quant_fp8(x, 128, column_major_scales=True),
+        "int8:row": w8a8_int8.per_token_quant_int8(x),
+    }
+    for format, (codes, scales) in calls.items():
+        q, expected = octad.QTensor.from_codes(codes, scales, format), reference.quantize(x, format)
+        # SGLang's functions multiply by 1/Q, which can change a scale's last bit.
+        reference.assert_nearly_same_codes(q, expected, x.dtype)
 
 
 @pytest.mark.parametrize("method", ["forward_cuda", "forward_cpu"])
