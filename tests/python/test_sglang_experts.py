@@ -93,18 +93,19 @@ def mixture(device, format):
     )
 
 
-def expected_sum(t, activations=None, biases=(0, 0), alpha=None, limit=None):
+def expected_sum(t, activations=None, biases=(0, 0), alpha=None, limit=None, interleaved=True):
     def project(x, side):
         x = x if activations is None else reference.quantize(x.bfloat16(), activations)
         bias = biases[side][t.ids].double() if torch.is_tensor(biases[side]) else 0
         return (reference.values(t.stacks[side])[t.ids] @ reference.values(x)[..., None])[..., 0] + bias
 
     both = project(t.x[:, None].expand(-1, 2, -1), 0).bfloat16()
-    if alpha is None:
+    if limit is None:
         hidden = reference.silu_mul(both)
     else:
-        gate, up = both[..., 0::2].double().clamp(max=limit), both[..., 1::2].double().clamp(-limit, limit)
-        hidden = gate * (alpha * gate).sigmoid() * (up + 1)
+        gate, up = (both[..., 0::2], both[..., 1::2]) if alpha is not None and interleaved else both.chunk(2, -1)
+        gate, up = gate.double().clamp(max=limit), up.double().clamp(-limit, limit)
+        hidden = gate * gate.sigmoid() * up if alpha is None else gate * (alpha * gate).sigmoid() * (up + 1)
     return (project(hidden, 1) * t.shares[..., None]).sum(1)
 
 
@@ -160,6 +161,23 @@ def test_fused_moe_overwrites_its_input_unless_told_not_to(fast_backend, format,
     assert_mixed(t.x, expected)
 
 
+@pytest.mark.parametrize(
+    ("fields", "activation"),
+    [
+        ({"swiglu_limit": 0.5}, {"limit": 0.5}),
+        ({"gemm1_alpha": 1.702, "gemm1_clamp_limit": 1.5}, {"alpha": 1.702, "limit": 1.5}),
+        (
+            {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 1.5, "gate_up_interleaved": False},
+            {"alpha": 1.702, "limit": 1.5, "interleaved": False},
+        ),
+    ],
+)
+def test_fused_moe_takes_its_activation_from_the_config(device, fields, activation):
+    t = mixture(device, None)
+    y = fused_moe(t.x, *t.codes, (t.shares, t.ids), SimpleNamespace(inplace=False, **fields))
+    assert_mixed(y, expected_sum(t, **activation))
+
+
 def test_what_octad_does_not_compute_is_refused():
     t = mixture("cpu", None)
     shared = (t.x, *t.codes, t.shares, t.ids, False)
@@ -171,5 +189,7 @@ def test_what_octad_does_not_compute_is_refused():
         sgl_kernel.fused_experts_cpu(*shared)
     with pytest.raises(NotImplementedError, match="activation: expected 'silu', got gelu"):
         fused_moe(t.x, *t.codes, (t.shares, t.ids), SimpleNamespace(activation="gelu"))
+    with pytest.raises(NotImplementedError, match="gemm1_beta: expected None or 1, got 2"):
+        fused_moe(t.x, *t.codes, (t.shares, t.ids), SimpleNamespace(gemm1_alpha=1.702, gemm1_beta=2))
     with pytest.raises(NotImplementedError, match="overlap_args"):
         deep_gemm_wrapper.grouped_gemm_nt_f8f8bf16_masked(None, None, None, None, 1, SimpleNamespace(num_sms=8))

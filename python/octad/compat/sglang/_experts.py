@@ -44,10 +44,11 @@ def run(
     input_scales: Biases = (None, None),
     alpha: float | None = None,
     limit: float | None = None,
+    interleaved: bool = True,
 ) -> Tensor:
-    """`alpha` stands for gpt-oss, whose gate and up rows alternate. They are copied apart at each call."""
+    """`alpha` stands for gpt-oss. Its gate and up rows alternate if `interleaved`, and each call copies them apart."""
     w1, w2 = weights
-    if alpha is not None:
+    if alpha is not None and interleaved:
         w1, biases = _gate_first(w1), (None if biases[0] is None else _even_first(biases[0]), biases[1])
     y = run_experts(
         x,

@@ -64,6 +64,10 @@ def fused_moe(
     )
     if alpha is None and limit is not None:
         fail("moe_runner_config.gemm1_clamp_limit", "None without gemm1_alpha", limit, NotImplementedError)
+    if alpha is None:
+        limit = getattr(moe_runner_config, "swiglu_limit", None)
+    if (beta := getattr(moe_runner_config, "gemm1_beta", None)) not in (None, 1):
+        fail("moe_runner_config.gemm1_beta", "None or 1", beta, NotImplementedError)
     if use_int4_w4a16 or w1_zp is not None or w2_zp is not None:
         fail("use_int4_w4a16, w1_zp and w2_zp", "none: octad.nn.Experts runs such weights", "some", NotImplementedError)
 
@@ -85,4 +89,5 @@ def fused_moe(
         input_scales=(None if a1_scale is None else a1_scale.view(-1), None if a2_scale is None else a2_scale.view(-1)),
         alpha=alpha,
         limit=limit,
+        interleaved=getattr(moe_runner_config, "gate_up_interleaved", True),
     )
