@@ -6,9 +6,10 @@ import weakref
 
 import pytest
 import torch
-from served_models import BLOCK, HIDDEN
+from served_models import BLOCK, HIDDEN, save
 
 import _octad_plugins
+import reference
 
 
 def test_an_unsupported_version_is_refused_by_name(vllm, monkeypatch):
@@ -72,3 +73,21 @@ def test_a_model_that_is_let_go_frees_its_weights(vllm, checkpoint):
     del model, vllm.config
     gc.collect()
     assert packed() is None
+
+
+def test_a_static_scale_does_not_reach_the_matrices_of_latent_attention(vllm, tmp_path, monkeypatch):
+    # Under this scale the ones of an identity saturate at 0.127.
+    monkeypatch.setattr("served_models.INPUT_SCALE", 0.001)
+    saved = save(tmp_path, "ct-int8-static", model_type="deepseek_v3")
+    with vllm.load(saved.folder) as model:
+        keys = vllm.absorbed_keys(model.get_submodule(BLOCK).self_attn)
+    assert reference.relative_l2(keys, saved.weight("self_attn.kv_b_proj").view(4, 256, 512)[:, :128].double()) < 0.004
+
+
+def test_a_layer_that_its_model_dequantizes_is_left_to_vllm(vllm, checkpoint, log, monkeypatch):
+    with vllm.load(checkpoint("fp8-block").folder) as model:
+        layer = model.get_submodule(BLOCK).self_attn.o_proj
+        # Its own method would look for a kernel, of which it has none for a CPU.
+        monkeypatch.setattr("vllm.model_executor.layers.quantization.fp8.Fp8Config.get_quant_method", lambda *_: "own")
+        assert layer.quant_config.get_quant_method(layer, f"{BLOCK}.self_attn.indexer.wk") == "own"
+    assert "model.layers.*.self_attn.indexer.wk: left to vLLM: the model dequantizes its weights" in log.messages

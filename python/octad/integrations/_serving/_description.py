@@ -44,6 +44,8 @@ class Description(NamedTuple):
     is_packed: bool = False
     # The name under which the engine hands over a group index, be it only one that repeats the columns' positions.
     index_key: str | None = None
+    # Whether the layer finds a scale for each token, although the checkpoint has a static one.
+    ignores_input_scale: bool = False
 
 
 FP8_ROWS = Description(Storage(Scheme("fp8"), SCALED), "weight_scale")

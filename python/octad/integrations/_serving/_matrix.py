@@ -75,7 +75,7 @@ class Matrix:
     def activations(self) -> Format | None:
         """Dynamic scales are per token at most, so that requests in one batch do not change each other's results."""
         format = self._storage.activations
-        if format is None or self._storage.takes_input_scale or format in ("mxfp8", "mxfp4", "nvfp4"):
+        if format is None or self._uses_input_scale or format in ("mxfp8", "mxfp4", "nvfp4"):
             return format
         width = math.gcd(format.block[1], self._block[1]) if self._block[1] > 0 else format.block[1]
         block = "row" if format.block[1] < 0 else f"1x{width}"
@@ -125,7 +125,7 @@ class Matrix:
 
     def input_scale(self, tensors: Mapping[str, Tensor]) -> Tensor | None:
         """The largest of those of all parts and experts."""
-        return tensors[_INPUT_SCALE].max() if _INPUT_SCALE in tensors else None
+        return tensors[_INPUT_SCALE].max() if self._uses_input_scale else None
 
     def write(self, weight: QTensor) -> dict[str, Tensor]:
         """The tensors of `large_keys`."""
@@ -140,6 +140,10 @@ class Matrix:
                 tensor = (codes if slot.role == "codes" else zeros).write(tensor)[key]
             tensors[key] = self._unfolded(tensor, slot.output_dim or 0).to(slot.dtype).contiguous()
         return tensors
+
+    @property
+    def _uses_input_scale(self) -> bool:
+        return self._storage.takes_input_scale and not self._description.ignores_input_scale
 
     def _has(self, slot: Slot) -> bool:
         return slot.role != "zeros" or has_zeros(self.format)

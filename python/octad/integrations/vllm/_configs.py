@@ -28,6 +28,9 @@ from octad.integrations.vllm._methods import OctadLinearMethod, OctadMoEMethod, 
 
 _VERSION = importlib.metadata.version("octad")
 
+# Sparse attention's indexer runs these in bfloat16, and takes their tensors in that type as well as in FP8.
+_DEQUANTIZED_BY_MODELS = ("indexer.wk", "indexer.weights_proj")
+
 
 class _Routing:
     online_quantization_config: Any
@@ -38,7 +41,9 @@ class _Routing:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         description = None
         if isinstance(layer, (LinearBase, RoutedExperts)):
-            description = ENGINE.choose(prefix, lambda: self.describe(layer, prefix), lambda _: self._obstacles(layer))
+            description = ENGINE.choose(
+                prefix, lambda: self.describe(layer, prefix), lambda found: self._obstacles(layer, prefix, found)
+            )
         if description is None:
             return super().get_quant_method(layer, prefix)  # type: ignore[misc]
         if envs.VLLM_BATCH_INVARIANT:
@@ -46,15 +51,18 @@ class _Routing:
         _mark_compiled_graphs(prefix)
         if isinstance(layer, RoutedExperts):
             return OctadMoEMethod(layer.moe_config, description, prefix)
-        return OctadLinearMethod(self, description, prefix)
+        # Latent attention reads this layer's weights by multiplying an identity, whose ones a static scale would round.
+        return OctadLinearMethod(self, description._replace(ignores_input_scale=prefix.endswith("kv_b_proj")), prefix)
 
-    def _obstacles(self, layer: Any) -> Iterable[str]:
+    def _obstacles(self, layer: Any, prefix: str, description: Description) -> Iterable[str]:
         config = get_current_vllm_config()
         yield from setup_obstacles(current_platform.device_type, config.load_config.load_format)
         if config.offload_config.uva.cpu_offload_gb > 0 or config.offload_config.prefetch.offload_group_size > 0:
             yield "weights are offloaded"
         if self.online_quantization_config is not None:
             yield "--quantization-config asks for other formats"
+        if prefix.endswith(_DEQUANTIZED_BY_MODELS) and not description.is_packed:
+            yield "the model dequantizes its weights"
         if isinstance(layer, RoutedExperts):
             yield from expert_obstacles(layer)
 
