@@ -134,3 +134,43 @@ def test_the_user_can_leave_layers_to_the_engine(engine, checkpoint, log, monkey
         methods = [type(layer.quant_config.get_quant_method(layer, f"{BLOCK}.{name}")).__name__ for name in names]
     assert methods == ["Fp8LinearMethod", "Fp8LinearMethod", "OctadLinearMethod"]
     assert f"model.layers.*.self_attn.o_proj: left to {engine.plugin.name}: OCTAD_PLUGIN_SKIP names it" in log.messages
+
+
+def test_a_row_parallel_layer_writes_into_its_callers_buffer(sglang, checkpoint):
+    with sglang.load(checkpoint("ct-fp8").folder) as model:
+        layer, x = model.get_submodule(BLOCK).self_attn.o_proj, torch.randn(3, 256).bfloat16()
+        output = torch.empty_like(x)
+        assert layer(x, output_tensor=output)[0] is output
+        assert torch.equal(output, layer(x)[0])
+        with pytest.raises(ValueError, match=r"output: expected shape \[1, 256\], got \[3, 256\]"):
+            layer(x[:1], output_tensor=output)
+
+
+def test_rms_norm_takes_an_empty_batch_and_a_residual_that_is_its_input(sglang):
+    from sglang.srt.layers.layernorm import RMSNorm
+
+    norm, empty, x = RMSNorm(256).bfloat16(), torch.empty(0).bfloat16(), torch.randn(3, 256).bfloat16()
+    assert norm.forward_cuda(empty) is empty
+    expected = norm.forward_native(x, x)
+    torch.testing.assert_close(norm.forward_cpu(x, x), expected)
+
+
+@pytest.mark.parametrize("kind", ["fp8-static", "awq"])
+def test_updates_refill_memory_that_sglang_had_released(sglang, checkpoint, kind):
+    saved = checkpoint(kind)
+    with sglang.load(saved.folder, enable_memory_saver=True) as model:
+        for tensor in (*packed_buffers(model), *model.parameters()):
+            tensor.data.view(-1).view(torch.uint8).fill_(255)
+        for named in saved.tensors.items():
+            assert sglang.updater(model).update_weights_from_tensor([named])[0]
+        assert_block(sglang, model, saved)
+
+
+def test_act_order_is_left_to_sglang_if_it_may_release_the_weights(sglang, checkpoint, log):
+    from octad.integrations.sglang import _configs
+
+    with sglang.load(checkpoint("gptq-act-order").folder) as model:
+        layer = model.get_submodule(BLOCK).self_attn.o_proj
+    with sglang.load(checkpoint("awq").folder, enable_memory_saver=True):
+        assert _configs.choose_method(_configs._gptq, lambda *_: "own", layer.quant_config, layer, "o_proj") == "own"
+    assert "o_proj: left to SGLang: it has act-order, and --enable-memory-saver is set" in log.messages

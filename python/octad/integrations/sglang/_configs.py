@@ -168,6 +168,9 @@ def _obstacles(layer: Any, prefix: str, description: Description) -> Iterable[st
     for name, off in (_OPTIONS | _EXPERT_OPTIONS if is_experts else _OPTIONS).items():
         if (getattr(arguments, name, None) or off) != off:
             yield f"--{name.replace('_', '-')} is set"
+    # An update unpacks a layer by its order of columns, which is lost when the server releases the weights' memory.
+    if description.storage.has_act_order and arguments.enable_memory_saver:
+        yield "it has act-order, and --enable-memory-saver is set"
     if _is_absorbed(prefix) and description.is_packed:
         yield "the model reads its weights"
     if is_experts:

@@ -112,8 +112,9 @@ def _rms_norm(
         or post_residual_addition is not None
         or is_batch_invariant_mode_enabled()
     )
-    can_write = residual is None or (residual.dtype == x.dtype and x.dim() == 2)
-    if is_variant or not can_write or norm.weight.device != x.device:
+    can_write = residual is None or (residual is not x and residual.dtype == x.dtype and x.dim() == 2)
+    # SGLang hands back an idle rank's empty batch, whatever its shape.
+    if is_variant or not can_write or x.numel() == 0 or norm.weight.device != x.device:
         return original(norm, x, residual, post_residual_addition, quant_linear)
     if residual is None:
         return octad.rms_norm(x, norm.weight.data, eps=norm.variance_epsilon)

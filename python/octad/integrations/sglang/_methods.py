@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers import parameter
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase
+from torch import Tensor
 
 from octad.integrations._serving._description import Description
 from octad.integrations._serving._layers import Loader
@@ -25,6 +26,13 @@ class OctadLinearMethod(LinearMethod, LinearMethodBase):
         super().create_weights(layer, *args, **kwargs)
         if self.weight_block_size is not None and self.weight_block_size[0] > 1 and self._prefix.endswith(_OF_LLAMA):
             _add_alias(layer, "weight_scale", getattr(layer, self._description.scales_key))
+
+    def apply_into(self, layer: Any, x: Tensor, output: Tensor, bias: Tensor | None = None) -> Tensor:
+        """For models that have a row-parallel layer write into the buffer of their all-reduce."""
+        y = self.apply(layer, x, bias)
+        if output.shape != y.shape:
+            raise ValueError(f"octad: {self._prefix}: output: expected shape {list(y.shape)}, got {list(output.shape)}")
+        return output.copy_(y)
 
 
 def _add_alias(layer: Any, name: str, target: Any) -> None:
