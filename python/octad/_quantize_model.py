@@ -75,7 +75,10 @@ def _is_conv1d(module: torch.nn.Module) -> bool:
 
 
 def _is_linear(module: torch.nn.Module) -> bool:
-    return type(module) is torch.nn.Linear or _is_conv1d(module)
+    """Falcon's subclass differs only in how it rounds."""
+    kind = type(module)
+    is_falcons = (kind.__module__, kind.__name__) == ("transformers.models.falcon.modeling_falcon", "FalconLinear")
+    return kind is torch.nn.Linear or is_falcons or _is_conv1d(module)
 
 
 def choose_layers(

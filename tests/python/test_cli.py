@@ -129,3 +129,18 @@ def test_a_byte_order_mark_is_passed_over_or_named_as_the_cause(command, tiny_ll
 def test_missing_tokenizer_files_are_named(command, tiny_gpt2, tmp_path):
     folder = shutil.copytree(tiny_gpt2, tmp_path / "model", ignore=shutil.ignore_patterns("token*"))
     assert "expected a model with its tokenizer files" in command("generate", folder, PROMPT, "--device", "cpu")[2]
+
+
+def test_escape_codes_in_an_answer_are_spelled_out(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny_models, "VOCABULARY", ["<unknown>", *(f"\x1b[{code}m" for code in range(40))])
+    status, out, _ = command("generate", tiny_models.save(tmp_path, "gpt2"), "\x1b[1m", "--max-tokens", 4)
+    assert (status, "\x1b" in out, "\\x1b[" in out) == (0, False, True)
+
+
+def test_eval_passes_over_a_byte_order_mark(command, tiny_gpt2, tmp_path):
+    folder, text = shutil.copytree(tiny_gpt2, tmp_path / "model"), tmp_path / "text.txt"
+    text.write_text(PROMPT)
+    status, out, _ = command("eval", folder, "--text", text)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert command("eval", folder, "--text", text)[:2] == (0, out)
+    assert status == 0

@@ -183,3 +183,16 @@ def test_a_real_config_alone(name, weights, gigabytes, aligned, command, real_co
     assert [scheme["weights"] for scheme in report["schemes"]] == [weights]
     assert report["bytes"] == (gigabytes and pytest.approx(gigabytes * 1e9, rel=0.002))
     assert report["tensor_parallel"]["aligned"] == aligned
+
+
+@pytest.mark.parametrize(("hidden", "status"), [(256, 0), (255, 1)])
+def test_columns_may_end_inside_a_packed_word(command, tmp_path, hidden, status):
+    tensors, case = llama("ct-int4"), CASES["ct-int4"]
+    for layer in ("model.layers.0.mlp", "model.layers.1.mlp"):
+        for name, shape in (("gate_proj", (100, hidden)), ("up_proj", (100, 256)), ("down_proj", (256, 100))):
+            tensors |= named(f"{layer}.{name}", case.make(*shape)[0])
+    save(tmp_path, case.settings, tensors, **MODEL | {"intermediate_size": 100})
+    got, out, _ = command("inspect", tmp_path, "--json")
+    report = json.loads(out)
+    assert (got, len(report["misshapen"])) == (status, 2 * status)
+    assert [layer["shape"] for layer in report["layers"] if "down_proj" in layer["path"]] == [[256, 100]] * 2

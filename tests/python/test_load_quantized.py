@@ -322,3 +322,62 @@ def test_loading_needs_little_more_memory_than_the_checkpoint(python, stored, tm
     assert process.returncode == 0, process.stderr
     nbytes = [tensor.nbytes for tensor in tensors.values()]
     assert int(process.stdout) < 1.2 * sum(nbytes) + max(nbytes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "name"),
+    [
+        (functools.partial(edit_tensors, drop=r"model\.norm"), "model.norm.weight"),
+        (functools.partial(edit_tensors, drop=UP), UP),
+        (functools.partial(edit_config, intermediate_size=288), "mlp"),
+    ],
+)
+def test_a_damaged_checkpoint_is_not_dequantized(command, folder, tmp_path, damage, name):
+    damage(folder)
+    status, _, err = command("dequantize", folder, tmp_path / "out")
+    assert (status, err.count("\n"), name in err) == (1, 1, True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_integers_are_not_taken_for_float_weights(stored, tmp_path):
+    folder = shutil.copytree(stored[0].with_name("twin"), tmp_path / "model")
+    edit_tensors(folder, **{f"{UP}.weight": torch.ones(320, 192, dtype=torch.int32)})
+    with pytest.raises(ValueError, match=f"{UP}.weight: holds codes of int32"):
+        octad.load(folder, device="cpu")
+
+
+def test_a_config_cannot_have_a_kernel_fetched(command, stored, folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    edit_config(folder, attn_implementation="nobody/nothing")
+    assert_like(logits(octad.load(folder, device="cpu")), logits(stored[1]))
+    assert json.loads(command("inspect", folder, "--json")[1])["notes"] == []
+
+
+def test_a_byte_order_mark_costs_no_setting(folder):
+    edit_config(folder, auto_map={"AutoConfig": "absent.Config"}, eos_token_id=7)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert octad.load(folder, device="cpu").generation_config.eos_token_id == 7
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}', encoding="utf-8-sig")
+    assert octad.load(folder, device="cpu").generation_config.eos_token_id == [5, 6]
+
+
+@pytest.mark.parametrize(("architecture", "layers"), [("falcon", 4), ("mamba", 2)])
+def test_a_scheme_takes_the_layers_that_octad_quantize_does(command, tmp_path, architecture, layers):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(architecture, vocab_size=stored_models.VOCABULARY, **sizes)
+    original = transformers.AutoModelForCausalLM.from_config(config).eval()
+    original.save_pretrained(tmp_path / "float")
+    assert command("quantize", tmp_path / "float", tmp_path / "out", "--scheme", "int8-weights")[0] == 0
+    model, written = octad.load(tmp_path / "float", "int8-weights", "cpu"), octad.load(tmp_path / "out", device="cpu")
+    assert len(quantized_names(model)) == len(quantized_names(written)) == layers
+    assert_like(logits(model), logits(written))
+
+
+def test_quantized_weights_that_mamba_reads_become_floats(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 32}
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=stored_models.VOCABULARY, **sizes))
+    octad.quantize_model(model, "int8-weights").save_pretrained(tmp_path)
+    loaded = octad.load(tmp_path, device="cpu")
+    before, after = (each.backbone.layers[0].mixer.dt_proj for each in (model, loaded))
+    assert torch.equal(after.weight, before._unpack().dequantize(torch.float32))
+    assert logits(loaded).isfinite().all()

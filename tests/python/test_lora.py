@@ -2,12 +2,14 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import float_models
 import octad
 import stored_models
 from octad.integrations.transformers import load_adapter
@@ -97,3 +99,24 @@ def test_a_bad_adapter_changes_nothing(stored, tmp_path, settings, tensors, mess
     with pytest.raises(ValueError, match=message):
         load_adapter(model, tmp_path)
     assert_like(logits(model), expected)
+
+
+@pytest.mark.parametrize("patterns", [["q_proj"], {"(": 2}, {"q_proj": "two"}])
+def test_bad_patterns_are_named(stored, tmp_path, patterns):
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "alpha_pattern": patterns}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=r"adapter_config\.json: alpha_pattern: expected regular expressions"):
+        octad.load(stored[0], device="cpu", adapter=tmp_path)
+
+
+def test_an_adapter_beside_the_weights_stays_with_them_and_hides_no_fault(command, stored, tmp_path):
+    folder = shutil.copytree(stored[0], tmp_path / "model")
+    expected = stored_models.save_adapter(stored[1], folder, target_modules=["q_proj", "down_proj"])
+    assert_like(logits(octad.load(folder, device="cpu")), expected)
+
+    out = tmp_path / "out"
+    assert command("dequantize", folder, out)[0] == 0
+    assert (out / "adapter_model.safetensors").read_bytes() == (folder / "adapter_model.safetensors").read_bytes()
+    float_models.edit_tensors(out, lambda tensors: tensors.pop("model.norm.weight"))
+    with pytest.raises(ValueError, match=r"model\.norm\.weight"):
+        octad.load(out, device="cpu")

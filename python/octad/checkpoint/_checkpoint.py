@@ -34,18 +34,20 @@ _MAX_ABSENT_LAYERS = 4096
 class Checkpoint:
     """Reads a folder's config and headers, and refuses it if they do not add up to whole layers.
 
-    With `inspecting` it lists missing, misshapen and unused tensors where it would raise, and does not even read the
-    `weight_shape` tensors. `rank` picks among presharded files.
+    With `inspecting` it lists missing, misshapen and unused tensors where it would raise. Without `reads_shapes` it
+    does not even read the `weight_shape` tensors, and takes packed words as full. `rank` picks among presharded files.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], rank: int = 0, *, inspecting: bool = False) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], rank: int = 0, *, inspecting: bool = False, reads_shapes: bool = True
+    ) -> None:
         self.folder = Path(folder).expanduser()
         if not self.folder.is_dir():
             raise CheckpointError(self.folder, "no such folder")
         self.config = read_config(self.folder)
         self.model_config = dict(self.config._model.content)
         self._text = self.config._text
-        self._inspecting = inspecting
+        self._inspecting, self._reads_shapes = inspecting, reads_shapes
         self._files = Files(self.folder, rank, self.config._settings.get("model_file_base_name"))
         self.tensors = self._files.entries
         self.presharded_ranks = self._files.presharded_ranks
@@ -137,7 +139,7 @@ class Checkpoint:
             check_dtype(stated, INDEX_DTYPES)
             if stated.shape[-1:] not in ((2,), (3,)) or math.prod(stated.shape) == 0:
                 raise wrong_shape(stated, [2])
-            if not self._inspecting:
+            if self._reads_shapes:
                 module.stored_shape = tuple(self.read(stated.name).view(-1)[-2:].tolist())
         is_gpt_oss = "blocks" in tensors or self._text.get("model_type") == "gpt_oss"
         return Layer(self._files, module, storage, alternates=is_gpt_oss and name == "gate_up_proj")
@@ -172,8 +174,10 @@ def _codes_among(tensors: dict[str, Entry]) -> Entry | None:
     """The tensors decide what is quantized, since skip lists are incomplete."""
     weight = tensors.get("weight")
     packed = next((tensors[key] for key in _readers.PACKED_CODES if key in tensors), None)
-    is_coded = weight is not None and weight.dtype.itemsize == 1 and weight.dtype != torch.bool
-    return packed or (weight if is_coded else None)
+    if packed is not None or weight is None or weight.dtype == torch.bool:
+        return packed
+    is_integer_matrix = len(weight.shape) > 1 and not (weight.dtype.is_floating_point or weight.dtype.is_complex)
+    return weight if weight.dtype.itemsize == 1 or is_integer_matrix else None
 
 
 def _shares(name: str, text: Settings) -> tuple[int, ...]:

@@ -19,6 +19,8 @@ from octad.checkpoint._settings import read_json
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
+ADAPTER_SETTINGS = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from octad._layout import ceil_div
 from octad.checkpoint._config import CONFIG_FILE, SIDE_FILES
-from octad.checkpoint._files import INDEX_SUFFIX, WEIGHTS_FILE
+from octad.checkpoint._files import ADAPTER_WEIGHTS, INDEX_SUFFIX, WEIGHTS_FILE
 
 SHARD_BYTES = 2_000_000_000
 
@@ -65,14 +65,15 @@ class FolderWriter:
         self.tensor_bytes += size
 
     def copy_side_files(self, source: Path) -> None:
-        """Copies the tokenizer's files, the licence and the like: all but weights and what describes them."""
+        """Copies the tokenizer's files, the licence, an adapter and the like: all but the weights and their config."""
         for path in sorted(source.iterdir()):
             if path.name in _SIDE_FOLDERS and path.is_dir():
                 (self.staging / path.name).mkdir()
                 for file in filter(Path.is_file, path.iterdir()):
                     shutil.copyfile(file, self.staging / path.name / file.name)
-            elif path.is_file() and not (
-                path.name.startswith(".") or path.name in _SETTINGS or _ANY_WEIGHTS.fullmatch(path.name)
+            elif path.name == ADAPTER_WEIGHTS or (
+                path.is_file()
+                and not (path.name.startswith(".") or path.name in _SETTINGS or _ANY_WEIGHTS.fullmatch(path.name))
             ):
                 shutil.copyfile(path, self.staging / path.name)
 

@@ -1,5 +1,6 @@
 """What a model's weights are and take, from a folder's headers or from a config alone."""
 
+import contextlib
 import math
 import textwrap
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from octad._quantize_model import _is_conv1d
 from octad.checkpoint import _paths
 from octad.checkpoint._checkpoint import Checkpoint
 from octad.checkpoint._config import QuantizationConfig
+from octad.checkpoint._error import CheckpointError
 from octad.checkpoint._grid import dtype_name
 from octad.checkpoint._layer import Layer
 from octad.checkpoint._settings import Settings, is_integer
@@ -56,6 +58,23 @@ class Inventory:
     # The messages for all that keeps it from loading.
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+def of_folder(folder: Path) -> tuple[Checkpoint, Inventory]:
+    """K may end inside a packed word, which only `weight_shape` tells. Those are read before a layer is blamed."""
+    with contextlib.suppress(CheckpointError):
+        checkpoint = Checkpoint(folder, inspecting=True, reads_shapes=False)
+        found = of_checkpoint(checkpoint)
+        if not found.faults or not any(name.endswith("weight_shape") for name in checkpoint.tensors):
+            return checkpoint, found
+    checkpoint = Checkpoint(folder, inspecting=True)
+    return checkpoint, of_checkpoint(checkpoint)
+
+
+def refuse_faults(found: Inventory) -> None:
+    if found.faults:
+        more = len(found.faults) - 1
+        raise CheckpointError(found.faults[0] + (f" (and {more} more)" if more else ""))
 
 
 def of_checkpoint(checkpoint: Checkpoint) -> Inventory:

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 UNFIT_EXPERTS = "experts that octad cannot run"
 
 # Mamba's code multiplies by these weights itself.
-_READ_DIRECTLY = {"dt_proj", "x_proj"}
+READ_DIRECTLY = ("dt_proj", "x_proj")
+# Any other may be a kernel on the Hub, which transformers fetches and runs as it builds the model.
+_BUILT_IN = ("eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm")
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -82,7 +84,7 @@ class Skeleton:
         if _model_experts.is_experts(module):
             obstacle = _model_experts.obstacle(module)
             return None if obstacle is None else f"{UNFIT_EXPERTS}: {obstacle}"
-        if path.rpartition(".")[2] in _READ_DIRECTLY or not _is_linear(module):
+        if path.rpartition(".")[2] in READ_DIRECTLY or not _is_linear(module):
             return "no plain linear layer"
         return None
 
@@ -236,11 +238,16 @@ def is_known(model_config: dict[str, Any]) -> bool:
     return model_config.get("model_type") in CONFIG_MAPPING
 
 
-def _without_own_code(config: Any) -> Any:
-    """A copy. transformers would offer to run the code that the `auto_map` of a nested config names."""
+def without_own_code(config: Any) -> Any:
+    """A copy that names no code for transformers to run, not even in a nested config."""
     if not isinstance(config, dict):
         return copy.deepcopy(config)
-    return {key: _without_own_code(value) for key, value in config.items() if key != "auto_map"}
+    return {key: without_own_code(value) for key, value in config.items() if not _names_code(key, value)}
+
+
+def _names_code(key: str, value: object) -> bool:
+    is_kernel = "attn_implementation" in key or "experts_implementation" in key
+    return key == "auto_map" or (is_kernel and value not in _BUILT_IN)
 
 
 def _empty_model(folder: Path, model_config: dict[str, Any], trust_remote_code: bool) -> "PreTrainedModel":
@@ -248,7 +255,7 @@ def _empty_model(folder: Path, model_config: dict[str, Any], trust_remote_code: 
 
     kind = model_config.get("model_type")
     if is_known(model_config):
-        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_own_code(model_config))
+        config = transformers.CONFIG_MAPPING[str(kind)].from_dict(without_own_code(model_config))
     elif trust_remote_code:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
     else:

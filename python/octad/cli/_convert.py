@@ -13,8 +13,10 @@ from octad._extras import require_models_extra
 from octad._scheme import PRESETS, Scheme
 from octad.checkpoint._checkpoint import Checkpoint
 from octad.checkpoint._dequantizing import write_dequantized
+from octad.checkpoint._files import ADAPTER_WEIGHTS
 from octad.checkpoint._folder_writer import FolderWriter, check_destination, write_folder
 from octad.checkpoint._hub import checked_source, download, model_folder
+from octad.checkpoint._inventory import of_checkpoint, refuse_faults
 from octad.checkpoint._plan import Request, make_plan
 from octad.checkpoint._quantizing import write_quantized
 from octad.checkpoint._survey import Skeleton, is_known, survey
@@ -106,6 +108,7 @@ def dequantize(
     if not checkpoint.layers:
         refuse("dequantize", "MODEL", "a quantized checkpoint", f"{checkpoint.folder}, with no quantized layer")
     quiet_transformers()
+    refuse_faults(of_checkpoint(checkpoint))
     skeleton = Skeleton(checkpoint.folder, checkpoint.model_config) if is_known(checkpoint.model_config) else None
     total = sum(entry.nbytes for entry in checkpoint.tensors.values())
     with write_folder(out, shard_bytes=shard_bytes) as folder, progress("dequantizing", total) as advance:
@@ -131,7 +134,7 @@ def _open(command: str, model: str, out: Path) -> Checkpoint:
     check_destination(out.expanduser())
     # Offline, the Hub's client would refuse a cached model that lacks only its README.
     if not is_offline_mode():
-        download(source, _SIDE_FILES)
+        download(source, [*_SIDE_FILES, ADAPTER_WEIGHTS])
     checkpoint = Checkpoint(model_folder(source))
     if checkpoint.presharded_ranks:
         refuse(command, "MODEL", "a whole model", f"{checkpoint.folder}, cut for {checkpoint.presharded_ranks} ranks")

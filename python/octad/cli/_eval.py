@@ -54,14 +54,15 @@ def evaluate(
     content = _read_text(text)
     sources = [checked_source("eval", each) for each in (model, against) if each is not None]
     quiet_transformers()
-    tokenizer = _read_tokenizer(str(sources[0]), trust_remote_code=trust_remote_code, command="eval")
+    # Hooks must see each layer alone.
+    load = functools.partial(octad.load, device=device, fuse=False, trust_remote_code=trust_remote_code)
+    network = load(model, scheme)
+    tokenizer = _read_tokenizer(str(sources[0]), network.config, trust_remote_code, command="eval")
     ids = tokenizer(content, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
     if len(ids) < 2:
         refuse("eval", "--text", "a text of at least 2 tokens", f"{text}, with {len(ids)}")
 
-    # Hooks must see each layer alone.
-    load = functools.partial(octad.load, device=device, fuse=False, trust_remote_code=trust_remote_code)
-    network, original = load(model, scheme), None if against is None else load(against)
+    original = None if against is None else load(against)
     if original is not None:
         _check_alike(network, original)
     if float32:
@@ -74,8 +75,8 @@ def evaluate(
     tally, failure = Tally(), None
     try:
         with progress("evaluating", len(windows)) as advance:
-            for each in windows:
-                add_window(tally, torch.tensor(each, device=network.device), network, original)
+            for tokens in windows:
+                add_window(tally, torch.tensor(tokens, device=network.device), network, original)
                 advance(1)
     except NotFiniteError as error:
         failure = error

@@ -1,6 +1,7 @@
 """`octad generate`."""
 
 import os
+import re
 import sys
 import time
 from typing import Annotated, Any
@@ -14,10 +15,14 @@ from octad._checks import one_of, refuse
 from octad._extras import require_models_extra
 from octad._load import PARALLEL_KINDS
 from octad._scheme import PRESETS
+from octad.checkpoint._error import printable
 from octad.cli._options import DeviceOption, ModelArgument, RemoteCodeOption, quiet_transformers
 from octad.cli._report import JsonOption, print_json, print_rows
 
 _Layer = octad.nn.Linear | octad.nn.Experts
+
+# What a terminal would obey, but for tabs and line ends.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def generate(
@@ -60,6 +65,7 @@ def generate(
     prompt_ids = _encode(tokenizer, prompt)
     room = _room_for_answer(network, len(prompt_ids), max_tokens)
     printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    vars(printer)["on_finalized_text"] = _print_text
     answer_ids, rate = _decode_greedily(network, prompt_ids, room, None if as_json or is_quiet else printer)
     if is_quiet:
         return
@@ -85,6 +91,10 @@ def generate(
         print_json(report)
     else:
         _print_summary(report)
+
+
+def _print_text(text: str, stream_end: bool = False) -> None:
+    print(_CONTROLS.sub(lambda match: printable(match[0]), text), end="\n" if stream_end else "", flush=True)
 
 
 class _Stopwatch:

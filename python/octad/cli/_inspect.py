@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from octad._extras import require_models_extra
-from octad.checkpoint import CheckpointError, _hub, _inventory, read_config
-from octad.checkpoint._checkpoint import Checkpoint
+from octad.checkpoint import _hub, _inventory, read_config
 from octad.checkpoint._config import CONFIG_FILE, SIDE_FILES
 from octad.checkpoint._error import printable
 from octad.checkpoint._grid import dtype_name
@@ -26,16 +25,18 @@ def inspect(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a config file, or an id on the Hub.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Show each layer's format, the memory, and what is missing. Reads only headers."""
+    """Show each layer's format, the memory, and what is missing. Reads no weights."""
     require_models_extra("octad inspect", "safetensors", "transformers")
     quiet_transformers()
     source, has_weights = _locate(model)
-    checkpoint = Checkpoint(source, inspecting=True) if has_weights else None
-    config = read_config(source) if checkpoint is None else checkpoint.config
-    found = _inventory.of_config(config) if checkpoint is None else _inventory.of_checkpoint(checkpoint)
+    if has_weights:
+        checkpoint, found = _inventory.of_folder(source)
+        config, is_presharded = checkpoint.config, checkpoint.presharded_ranks != 0
+    else:
+        config, is_presharded = read_config(source), False
+        found = _inventory.of_config(config)
 
     storages = [item.storage for item in found.items] or [config.storage_for(path) for path in _TYPICAL_LAYERS]
-    is_presharded = checkpoint is not None and checkpoint.presharded_ranks != 0
     report = {
         "model": model,
         "method": config.method,
@@ -53,9 +54,7 @@ def inspect(
         ],
     }
     (print_json if as_json else _print_report)(report)
-    if found.faults:
-        more = len(found.faults) - 1
-        raise CheckpointError(found.faults[0] + (f" (and {more} more)" if more else ""))
+    _inventory.refuse_faults(found)
 
 
 def _locate(model: str) -> tuple[Path, bool]:

@@ -14,14 +14,13 @@ from torch import Tensor
 
 from octad._checks import check_shape, check_type, refuse
 from octad.checkpoint import CheckpointError
+from octad.checkpoint._files import ADAPTER_SETTINGS, ADAPTER_WEIGHTS
 from octad.checkpoint._hub import checked_source, download
 from octad.checkpoint._settings import read_json
 from octad.integrations.transformers._cuts import cut_of
 from octad.integrations.transformers._fusing import FusedLinear
 from octad.integrations.transformers._layers import matrix_shape
 
-_SETTINGS = "adapter_config.json"
-_WEIGHTS = "adapter_model.safetensors"
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # With these, PEFT computes something else, or changes the base weights as it loads.
 _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config", "layer_replication")
@@ -47,7 +46,9 @@ def load_adapter(model: torch.nn.Module, path_or_hub_id: str | os.PathLike[str] 
     check_type("load_adapter", "model", model, torch.nn.Module, "a torch.nn.Module")
     updates = {}
     if path_or_hub_id is not None:
-        folder = download(checked_source("load_adapter", path_or_hub_id, _SETTINGS), [_SETTINGS, _WEIGHTS])
+        folder = download(
+            checked_source("load_adapter", path_or_hub_id, ADAPTER_SETTINGS), [ADAPTER_SETTINGS, ADAPTER_WEIGHTS]
+        )
         updates = _stacked(model, _read(model, folder))
     for layer in _runners(model):
         if layer in updates and "lora" not in layer._modules:
@@ -71,8 +72,8 @@ def _add_update(layer: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
 
 def _read(model: torch.nn.Module, folder: Path) -> dict[str, _Pair]:
     """Each layer's A, and its B with the scaling multiplied in, as far as they belong to this rank."""
-    settings = _read_settings(folder / _SETTINGS)
-    file = folder / _WEIGHTS
+    settings = _read_settings(folder / ADAPTER_SETTINGS)
+    file = folder / ADAPTER_WEIGHTS
     try:
         tensors = load_file(file)
     except (OSError, SafetensorError) as error:
@@ -109,12 +110,24 @@ def _read_settings(file: Path) -> dict[str, Any]:
     for key in ("r", "lora_alpha"):
         if not isinstance(settings.get(key), int | float):
             refuse(str(file), key, "a number", repr(settings.get(key)))
+    for key in ("rank_pattern", "alpha_pattern"):
+        if not _are_patterns(settings.get(key) or {}):
+            refuse(str(file), key, "regular expressions, each with a number", repr(settings[key]))
     for key in _VARIANTS:
         if settings.get(key):
             refuse(str(file), key, "plain LoRA", repr(settings[key]))
     if str(start := settings.get("init_lora_weights")).lower().startswith(_REWRITING_STARTS):
         refuse(str(file), "init_lora_weights", "an adapter for unchanged base weights", repr(start))
     return settings
+
+
+def _are_patterns(patterns: object) -> bool:
+    try:
+        return isinstance(patterns, dict) and all(
+            re.compile(f"({key})") and isinstance(value, int | float) for key, value in patterns.items()
+        )
+    except re.error:
+        return False
 
 
 def _setting_for(name: str, patterns: Mapping[str, Any] | None, default: Any) -> Any:

@@ -15,7 +15,9 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from octad._checks import refuse
 from octad.checkpoint import CheckpointError, read_config
 from octad.checkpoint._checkpoint import Checkpoint
+from octad.checkpoint._files import ADAPTER_SETTINGS
 from octad.checkpoint._hub import model_folder, settings_folder
+from octad.checkpoint._inventory import of_checkpoint, refuse_faults
 from octad.checkpoint._methods import method_named
 from octad.integrations.transformers._filling import Filler
 from octad.integrations.transformers._fusing import fuse as fuse_model
@@ -53,6 +55,10 @@ def enable(*, fuse: bool = True) -> None:
         return (model, report) if wants_report else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign,assignment]
+    _admit_peft()
+
+
+def _admit_peft() -> None:
     if find_spec("peft") is not None:
         import_module("octad.integrations.transformers._peft")
 
@@ -106,6 +112,10 @@ def read_model(read: Callable[..., Any], config: Any, filler: Filler, **options:
     checkpoint = filler.checkpoint
     if checkpoint.presharded_ranks:
         raise CheckpointError(checkpoint.folder, "its files are a server's ranks, which make no transformers model")
+    # transformers loads an adapter that lies beside the weights, and then reports only on that.
+    if (checkpoint.folder / ADAPTER_SETTINGS).is_file():
+        refuse_faults(of_checkpoint(checkpoint))
+        _admit_peft()
     config = _without_quantization(config)
     # transformers has to read the files that were checked, whatever they are called. This key could name a pickle.
     entries = sorted(checkpoint.plain.values(), key=lambda entry: -entry.nbytes) or list(checkpoint.tensors.values())
