@@ -29,9 +29,11 @@ bool mostly_fits(const Spread& spread, const Tile& tile) {
 int band_tokens(const Problem& problem, const Spread& spread, const Tile& tile) {
   constexpr int64_t kMostBytes = 16 << 20;
   constexpr int64_t kFewestTokens = 512;
+  constexpr int64_t kMostTokens = 4096;
   const int64_t token_bytes = int64_t{problem.k} * (is_decoding(problem.summing) ? 2 : 1);
   const auto fitting = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(kMostBytes / token_bytes)));
-  return static_cast<int>(std::max(kFewestTokens, std::min(round_up(2 * spread.usual_rows, tile.tokens), fitting)));
+  const int64_t wanted = round_up(2 * spread.usual_rows, tile.tokens);
+  return static_cast<int>(std::clamp(std::min(wanted, fitting), kFewestTokens, kMostTokens));
 }
 
 int64_t count_columns(const Problem& problem, const Plan& plan) {
