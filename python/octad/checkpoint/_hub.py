@@ -52,4 +52,6 @@ def model_folder(source: Path | str, **options: Any) -> Path:
         names = {str(name) for name in files.values()} if isinstance(files, dict) else set()
         return download(source, [_INDEX, *sorted(name for name in names if name.endswith(".safetensors"))], **options)
     folder = download(source, [WEIGHTS_FILE], **options)
-    return folder if (folder / WEIGHTS_FILE).is_file() else download(source, ["*.safetensors", "*" + INDEX_SUFFIX], **options)
+    if (folder / WEIGHTS_FILE).is_file():
+        return folder
+    return download(source, ["*.safetensors", "*" + INDEX_SUFFIX], **options)

@@ -80,7 +80,11 @@ def bench(
 
     if not requested and config.method is None:
         requested = {name: Recipe(octad.Scheme(name)) for name in SCHEMES}
-    groups = {name: _layers(skeleton, lambda _, recipe=recipe: recipe) for name, recipe in requested.items()}
+
+    def under(recipe: Recipe) -> Counter[_Layer]:
+        return _layers(skeleton, lambda _: recipe)
+
+    groups = {name: under(recipe) for name, recipe in requested.items()}
     groups = groups or {str(config.method): _layers(skeleton, lambda path: _recipe_of(config, path))}
     if not all(groups.values()):
         refuse("bench", "MODEL", "one with linear layers to time", f"{model}, with none")
