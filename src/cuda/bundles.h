@@ -87,8 +87,9 @@ class BundleOrder {
 #endif
 
  private:
-  const Bundle* list_ = nullptr;
-  const int* count_ = nullptr;
+  // Only device code reads these two.
+  [[maybe_unused]] const Bundle* list_ = nullptr;
+  [[maybe_unused]] const int* count_ = nullptr;
   uint32_t columns_ = 1;
   uint32_t height_ = 1;
   Divisor units_per_band_;
