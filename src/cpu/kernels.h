@@ -262,8 +262,6 @@ namespace avx2 {
 extern const Kernels kKernels;
 extern const Multiplier kIntegers;
 extern const LevelMultipliers kLevels;
-/// `kLevels.uint4.streaming[0]`, which takes `kMaxTilePanels`.
-void multiply_lone_token_by_uint4(const Tile& tile);
 }  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;

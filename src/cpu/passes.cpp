@@ -39,22 +39,21 @@ class Worker {
         w_(pass.product.w),
         weights_(kernels, w, plan_) {}
 
-  void run_task(int64_t first_token, int64_t first_panel) {
+  void run_task(int64_t first_token, const TaskPanels& panels) {
     first_token_ = first_token;
-    first_panel_ = first_panel;
+    panels_ = panels;
     tokens_ = static_cast<int>(std::min<int64_t>(plan_.task_tokens, pass_.out_rows.count - first_token));
-    panels_ =
-        static_cast<int>(std::min<int64_t>(plan_.task_panels, ceil_div(w_.values.rows, kPanelRows) - first_panel));
     std::fill_n(sums_, tokens_ * kSumsStride, 0.0f);
     if (multiplier_.operand == DType::kInt8) std::fill_n(carried_, tokens_ * kSumsStride, 0);
-    weights_.start_task(first_panel, panels_);
+    weights_.start_task(panels);
     if (plan_.method == Method::kDot) {
       dot_rows();
     } else {
       for (const Segment& segment : activations_.segments()) multiply_segment(segment);
     }
     if constexpr (std::is_same_v<Weights, TaskGroups>) weights_.apply_global_scales(sums_, tokens_);
-    store_results();
+    const int neighbours = panels.step == 1 ? panels.count : 1;
+    for (int slot = 0; slot < panels.count; slot += neighbours) store_results(slot, neighbours);
   }
 
  private:
@@ -63,7 +62,7 @@ class Worker {
     // Spills wait until the codes have arrived in L1, except that integer ones must be in before a run ends.
     const bool spills_first = multiplier_.operand != kFixedPoint && segment.ends_run;
     if (multiplier_.add_spills != nullptr && spills_first) add_spills(segment);
-    for (int panel = 0; panel < panels_; panel += plan_.tile_panels) {
+    for (int panel = 0; panel < panels_.count; panel += plan_.tile_panels) {
       Tile tile;
       describe(segment, panel, tile);
       multiply_tile(tile);
@@ -83,7 +82,7 @@ class Worker {
   }
 
   void add_spills(const Segment& segment) {
-    const Spills spills = activations_.spills(segment, first_token_, tokens_, panels_);
+    const Spills spills = activations_.spills(segment, first_token_, tokens_, panels_.count);
     if (spills.begin == spills.end) return;
     Tile tile;
     describe(segment, 0, tile);
@@ -118,11 +117,11 @@ class Worker {
   // Each slot of the kernel goes down its own part of the rows: memory is fastest with several long streams.
   void dot_rows() {
     const Matrix& codes = w_.values;
-    const int64_t first_row = first_panel_ * kPanelRows;
+    const int64_t first_row = panels_.first * kPanelRows;
     DotTile tile = activations_.dot_tile();
     tile.scale_stride = w_.scales.col_stride;
     tile.cols = codes.cols;
-    const int64_t rows = std::min<int64_t>(panels_ * kPanelRows, codes.rows - first_row);
+    const int64_t rows = std::min<int64_t>(panels_.count * kPanelRows, codes.rows - first_row);
     tile.row_step = ceil_div(rows, kDotRows);
     bool saw_nan = false;
     for (int64_t done = 0; done < tile.row_step; ++done) {
@@ -142,27 +141,31 @@ class Worker {
     for (const Segment& segment : activations_.segments()) weights_.move_to(segment);
   }
 
-  void store_results() const {
-    const int64_t first_col = first_panel_ * kPanelRows;
-    const int64_t cols = int64_t{panels_} * kPanelRows;
+  // The panels in those slots are neighbours.
+  void store_results(int first_slot, int slots) const {
+    const int64_t first_col = panels_[first_slot] * kPanelRows;
+    const Matrix& out = pass_.product.out;
+    const int cols = static_cast<int>(std::min<int64_t>(int64_t{slots} * kPanelRows, out.cols - first_col));
+    const float* sums = sums_ + first_slot * kPanelRows;
     float staging[kSumsStride];
-    float addends[kSumsStride] = {};
+    float addends[kSumsStride];
+    for (int slot = 0; slot < slots; ++slot) std::fill_n(addends + slot * kPanelRows, kPanelRows, 0.0f);
     if (pass_.product.has_bias()) {
       const Matrix bias = with_contiguous_rows(window(pass_.product.bias, 0, first_col, 1, cols), staging);
       kernels_.rows->convert(bias.data, bias.dtype, addends, DType::kFloat32, bias.cols, 1.0f);
     }
-    for (int panel = 0; panel < panels_; ++panel) {
-      const RowMask nan_rows = weights_.nan_rows(panel);
+    for (int panel = 0; panel < slots; ++panel) {
+      const RowMask nan_rows = weights_.nan_rows(first_slot + panel);
       for (int row = 0; nan_rows >> row != 0; ++row) {
         if ((nan_rows >> row & 1) != 0) addends[panel * kPanelRows + row] = float_from_bits(kFloatNanBits);
       }
     }
     for (int64_t token = 0; token < tokens_; ++token) {
-      const Matrix row = window(pass_.product.out, pass_.out_rows[first_token_ + token], first_col, 1, cols);
-      const Matrix to = contiguous_stand_in(row, staging);
-      kernels_.finish(sums_ + token * kSumsStride, activations_.factor(first_token_ + token), addends, to.data,
-                      to.dtype, static_cast<int>(to.cols));
-      copy(to, row);
+      const int64_t row = pass_.out_rows[first_token_ + token];
+      void* to = out.col_stride == 1 ? address(out, row, first_col) : staging;
+      kernels_.finish(sums + token * kSumsStride, activations_.factor(first_token_ + token), addends, to, out.dtype,
+                      cols);
+      if (to == staging) copy({staging, out.dtype, 1, cols, cols}, window(out, row, first_col, 1, cols));
     }
   }
 
@@ -174,9 +177,8 @@ class Worker {
   const ScaledMatrix& w_;
 
   int64_t first_token_ = 0;
-  int64_t first_panel_ = 0;
   int tokens_ = 0;
-  int panels_ = 0;
+  TaskPanels panels_;
 
   Weights weights_;
   alignas(kCacheLineBytes) Word decoded_[kMaxDecodedPanels * kPanelRows * kChunkWords];
@@ -192,10 +194,15 @@ template <class Weights, class Source>
 void run_tasks(const Kernels& kernels, const Pass& pass, const Source& w, int64_t begin, int64_t end) {
   const Plan& plan = pass.plan;
   const int64_t across = tasks_across(pass);
+  const int64_t panels = ceil_div(pass.product.n(), kPanelRows);
+  // Such a pass has one row of tasks.
+  const bool takes_streams = plan.method == Method::kStreaming && pass.product.w.packing == Packing::kCpuPanels;
   Worker<Weights> worker(kernels, pass, w);
   if (plan.method == Method::kMatrix) plan.multiplier->claim();
   for (int64_t task = begin; task < end; ++task) {
-    worker.run_task(task / across * plan.task_tokens, task % across * plan.task_panels);
+    worker.run_task(task / across * plan.task_tokens,
+                    takes_streams ? TaskPanels::in_streams(task, begin, end, plan.task_panels, panels)
+                                  : TaskPanels::side_by_side(task % across, plan.task_panels, panels));
   }
   if (plan.method == Method::kMatrix) plan.multiplier->release();
 }

@@ -224,6 +224,17 @@ void move_vacant_scales(const Repacking& r, const Layout& layout, int64_t panel)
 }
 
 template <bool kPacks>
+void move_global_scales(const Repacking& r, const Layout& layout, int64_t panel) {
+  float* packed = layout.global_scales(panel);
+  if constexpr (kPacks) std::fill_n(packed, kPanelRows, 1.0f);
+  const Matrix& plain = r.plain.global_scales;
+  const int64_t first = panel * kPanelRows;
+  for (int row = 0; plain.data != nullptr && row < std::min<int64_t>(kPanelRows, r.packed.rows - first); ++row) {
+    move_one<float, kPacks>(*plain.at<float>(first + row, 0), packed[row]);
+  }
+}
+
+template <bool kPacks>
 void repack(const Repacking& r) {
   using enum Coding;
   const Layout layout(r.packed);
@@ -235,15 +246,11 @@ void repack(const Repacking& r) {
     for (int64_t panel = begin; panel < end; ++panel) {
       const RowMask nan_rows = codes(r, layout, panel);
       if constexpr (kPacks) layout.nan_rows()[panel] = nan_rows;
+      move_global_scales<kPacks>(r, layout, panel);
       move_scales<kPacks>(r, layout, panel);
       if (r.order.has_tables) move_vacant_scales<kPacks>(r, layout, panel);
     }
   });
-  if constexpr (kPacks) std::fill_n(layout.global_scales(), layout.panels * kPanelRows, 1.0f);
-  const Matrix& globals = r.plain.global_scales;
-  for (int64_t row = 0; globals.data != nullptr && row < r.packed.rows; ++row) {
-    move_one<float, kPacks>(*globals.at<float>(row, 0), layout.global_scales()[row]);
-  }
 }
 
 }  // namespace

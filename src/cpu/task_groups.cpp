@@ -6,13 +6,6 @@
 #include "cpu/kernels/common.h"
 
 namespace octad::cpu {
-namespace {
-
-void prefetch_ahead(const uint8_t* from, int64_t bytes, int64_t ahead) {
-  for (int64_t i = 0; i < bytes; i += kCacheLineBytes) kernels::prefetch<kernels::CacheLevel::kL2>(from, ahead + i);
-}
-
-}  // namespace
 
 TaskGroups::TaskGroups(const Kernels& kernels, const GroupedWeights& w, const Plan& plan)
     : kernels_(kernels),
@@ -25,54 +18,57 @@ TaskGroups::TaskGroups(const Kernels& kernels, const GroupedWeights& w, const Pl
   for (auto& group : zeros_) std::ranges::fill(group, w.coding == Coding::kE2M1 ? kE2M1Zero : middle_of(w.coding));
 }
 
-void TaskGroups::start_task(int64_t first_panel, int panels) {
-  first_panel_ = first_panel;
+void TaskGroups::start_task(const TaskPanels& panels) {
   panels_ = panels;
-  // Past the last panel a tile repeats the first one. Those sums are never stored.
-  for (int slot = 0; slot < kMaxTilePanels; ++slot)
-    codes_[slot] = layout_.codes(first_panel + (slot < panels ? slot : 0));
-  kernels::prefetch<kernels::CacheLevel::kL2>(layout_.nan_rows() + first_panel, 0);
-  prefetch_ahead(reinterpret_cast<const uint8_t*>(layout_.global_scales() + first_panel * kPanelRows),
-                 int64_t{panels} * kPanelRows * int64_t{sizeof(float)}, 0);
+  for (int slot = 0; slot < kMaxTilePanels; ++slot) {
+    codes_[slot] = layout_.codes(panels[slot]);
+    kernels::prefetch<kernels::CacheLevel::kL1>(layout_.nan_rows() + panels[slot], 0);
+  }
+  lead_bytes_ = kLeastLeadBytes;
   load_groups(0);
+}
+
+// Kernels fetch a line for each line of codes that they read, and so nothing for heads. Instead their lead grows by a
+// head's length along the panel. These lines also keep memory busy while scales are widened.
+void TaskGroups::gain_lead(int end_group) {
+  const int64_t first = ahead_of((int64_t{first_group_} << group_shift_) * col_bytes_);
+  const int64_t lead_bytes =
+      kLeastLeadBytes + layout_.head_bytes / kCacheLineBytes * end_group / layout_.groups * kCacheLineBytes;
+  for (int64_t i = 0; i < lead_bytes - lead_bytes_; i += kCacheLineBytes) {
+    for (const uint8_t* codes : codes_) kernels::prefetch<kernels::CacheLevel::kL1>(codes, first + i);
+  }
+  lead_bytes_ = lead_bytes;
 }
 
 void TaskGroups::load_groups(int first_group) {
   first_group_ = first_group;
   const int count = static_cast<int>(std::min<int64_t>(kLoadedGroups, layout_.groups - first_group));
   const int64_t first = int64_t{first_group} * kPanelRows;
-  const int64_t size = int64_t{count} * kPanelRows;
-  // The panel's next groups, or after its last ones the first that the next task has in this place.
-  const bool is_last = first_group + count == layout_.groups;
-  const int64_t ahead = is_last ? plan_.task_panels * layout_.groups * kPanelRows - first : size;
-  const int64_t next_size = std::min<int64_t>(kLoadedGroups, layout_.groups) * kPanelRows;
   const int scale_bytes = layout_.w.scale_bytes();
-  // Memory would stand idle while a panel's scales are widened, so it gets a start on what the kernel fetches next.
-  constexpr int64_t kHeadStartBytes = 2 * int64_t{kCacheLineBytes};
-  const int64_t codes_ahead = ahead_of((int64_t{first_group} << group_shift_) * col_bytes_);
+  gain_lead(first_group + count);
   for (int slot = 0; slot < plan_.task_panels; ++slot) {
-    const int64_t panel = first_panel_ + (slot < panels_ ? slot : 0);
-    for (const uint8_t* codes : codes_) prefetch_ahead(codes, kHeadStartBytes, codes_ahead + slot * kHeadStartBytes);
+    const int64_t panel = panels_[slot];
     if (layout_.w.shares_scales) {
       const float* shared = static_cast<const float*>(layout_.scales(panel).data) + first_group;
-      kernels::prefetch<kernels::CacheLevel::kL2>(shared, ahead / kPanelRows * scale_bytes);
       for (int group = 0; group < count; ++group)
         std::fill_n(scales_[group] + slot * kPanelRows, kPanelRows, shared[group]);
       continue;
     }
     const uint8_t* scales = static_cast<const uint8_t*>(layout_.scales(panel).data) + first * scale_bytes;
     const uint8_t* zeros = layout_.w.has_zeros ? layout_.zeros(panel) + first : nullptr;
-    prefetch_ahead(scales, next_size * scale_bytes, ahead * scale_bytes);
-    if (zeros != nullptr) prefetch_ahead(zeros, next_size, ahead);
     kernels_.widen_groups(scales, zeros, layout_.w.scale_dtype, count, scales_[0] + slot * kPanelRows,
                           zeros_[0] + slot * kPanelRows);
   }
 }
 
 void TaskGroups::apply_global_scales(float* sums, int tokens) const {
-  const float* scales = layout_.global_scales() + first_panel_ * kPanelRows;
-  for (int token = 0; token < tokens; ++token, sums += kSumsStride) {
-    for (int row = 0; row < panels_ * kPanelRows; ++row) sums[row] *= scales[row];
+  for (int slot = 0; slot < panels_.count; ++slot, sums += kPanelRows) {
+    // A copy, which the sums cannot alias.
+    float scales[kPanelRows];
+    std::copy_n(layout_.global_scales(panels_[slot]), kPanelRows, scales);
+    for (int token = 0; token < tokens; ++token) {
+      for (int row = 0; row < kPanelRows; ++row) sums[token * kSumsStride + row] *= scales[row];
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/plan.h"
+#include "cpu/task_panels.h"
 #include "formats/cpu_groups.h"
 
 namespace octad::cpu {
@@ -14,7 +15,7 @@ class TaskGroups {
  public:
   TaskGroups(const Kernels& kernels, const GroupedWeights& w, const Plan& plan);
 
-  void start_task(int64_t first_panel, int panels);
+  void start_task(const TaskPanels& panels);
 
   /// Segments come in order of K.
   void move_to(const Segment& segment) {
@@ -38,7 +39,7 @@ class TaskGroups {
     return ahead_of((segment.col + segment.depth) * col_bytes_) - segment.col * col_bytes_;
   }
 
-  [[nodiscard]] RowMask nan_rows(int panel) const { return layout_.nan_rows()[first_panel_ + panel]; }
+  [[nodiscard]] RowMask nan_rows(int panel) const { return layout_.nan_rows()[panels_[panel]]; }
 
   /// Multiplies the finished sums of that many tokens.
   void apply_global_scales(float* sums, int tokens) const;
@@ -46,16 +47,17 @@ class TaskGroups {
  private:
   /// No segment has more, and none reaches across a multiple of this.
   static constexpr int kLoadedGroups = kFixedPointCols / kLeastGroupCols;
-  static constexpr int64_t kPrefetchBytes = 2048;
+  static constexpr int64_t kLeastLeadBytes = 1024;
 
   [[nodiscard]] int group_of(const Segment& segment) const { return segment.col >> group_shift_; }
-  // Further along the panel, or after its end in the one that the next task has in this place.
+  // From a byte of codes: further along the panel, or after its end in the one that the next task has in this slot.
   [[nodiscard]] int64_t ahead_of(int64_t byte) const {
-    const bool is_near_end = byte + kPrefetchBytes >= layout_.panel_bytes;
-    return byte + kPrefetchBytes + (is_near_end ? (plan_.task_panels - 1) * layout_.panel_bytes : 0);
+    const bool is_near_end = layout_.head_bytes + byte + lead_bytes_ >= layout_.panel_bytes;
+    return byte + lead_bytes_ + (is_near_end ? (panels_.ahead - 1) * layout_.panel_bytes : 0);
   }
 
   void load_groups(int first_group);
+  void gain_lead(int end_group);
 
   const Kernels& kernels_;
   const cpu_groups::Layout layout_;
@@ -64,9 +66,9 @@ class TaskGroups {
   int group_shift_;
   int group_cols_;
 
-  int64_t first_panel_ = 0;
-  int panels_ = 0;
+  TaskPanels panels_;
   int first_group_ = 0;
+  int64_t lead_bytes_ = 0;
   const uint8_t* codes_[kMaxTilePanels];
 
   alignas(kCacheLineBytes) float scales_[kLoadedGroups][kSumsStride];

@@ -6,6 +6,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/plan.h"
+#include "cpu/task_panels.h"
 #include "formats/operands.h"
 
 namespace octad::cpu {
@@ -17,7 +18,7 @@ class TaskWeights {
   TaskWeights(const Kernels& kernels, const ScaledMatrix& w, const Plan& plan)
       : kernels_(kernels), w_(w), plan_(plan), col_bytes_(int64_t{kPanelRows} * w.values.element_bytes()) {}
 
-  void start_task(int64_t first_panel, int panels);
+  void start_task(const TaskPanels& panels);
 
   /// Segments come in order of K.
   void move_to(const Segment& segment) {
@@ -46,15 +47,14 @@ class TaskWeights {
   // As far along the panel as a segment is deep, or near its end into the panel that the next task has in this place.
   [[nodiscard]] int64_t packed_prefetch_offset(const Segment& segment) const {
     const int64_t ahead = std::max(segment.depth, kBlockSize);
-    return (segment.col + ahead < end_col_ ? ahead : plan_.task_panels * end_col_ - segment.col) * kPanelRows;
+    return (segment.col + ahead < end_col_ ? ahead : panels_.ahead * end_col_ - segment.col) * kPanelRows;
   }
 
-  void repeat_first_panel();
   void gather_codes(const Segment& segment);
   [[nodiscard]] int64_t gathered_prefetch_offset(int panel) const;
-  void find_scales();
-  void load_row_scales();
   void load_scales(int first_block);
+  void load_panel_scales(int slot);
+  void zip_panel_scales(int slot);
 
   const Kernels& kernels_;
   const ScaledMatrix& w_;
@@ -62,8 +62,7 @@ class TaskWeights {
   // In a panel.
   int64_t col_bytes_;
 
-  int64_t first_panel_ = 0;
-  int panels_ = 0;
+  TaskPanels panels_;
   RowMask nan_rows_[kMaxTilePanels];
 
   // The columns at hand, and where each panel has them.
@@ -71,9 +70,6 @@ class TaskWeights {
   int64_t end_col_ = 0;
   const uint8_t* codes_[kMaxTilePanels];
 
-  // Of each row of the task, or only of the first if they are all the same.
-  const float* first_scales_[kSumsStride];
-  bool rows_share_scales_ = false;
   int first_block_ = 0;
   int end_block_ = 0;
 

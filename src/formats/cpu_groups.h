@@ -6,12 +6,13 @@
 //
 //     4 bits   0 2 4 6 | 1 3 5 7             8 bits   0 2 | 1 3            (from the lowest bit on)
 //
-// After the codes of all panels come:
+// A panel starts with a head of whole cache lines, so that all which a product reads of it is one stream:
 //
-//     scales          `[panels, groups, 16]`, in their own type; `[panels, groups]` if rows share them
-//     zero points     `[panels, groups, 16]`, a byte each, if there are any
 //     global scales   a float32 for each row, or 1
-//     NaN rows        a `RowMask` for each panel: the rows that hold a NaN code
+//     scales          `[groups, 16]`, in their own type; `[groups]` if rows share them
+//     zero points     `[groups, 16]`, a byte each, if there are any
+//
+// After the panels comes a `RowMask` for each: the rows that hold a NaN code.
 //
 // Rows are padded to a multiple of 16 and columns to a multiple of 8, with zeros.
 #pragma once
@@ -29,6 +30,7 @@ using cpu_panels::RowMask;
 static_assert(kPanelRows == kSharingRows);
 
 constexpr int kColMultiple = 8;
+constexpr int kLineBytes = kPanelRows * sizeof(uint32_t);
 
 OCTAD_INLINE constexpr int cols_per_word(Coding coding) { return 32 / bits_of(coding); }
 
@@ -56,12 +58,11 @@ struct Layout {
   int64_t groups;
   /// The scales that a panel holds for a group.
   int64_t group_slots;
-  /// Of its codes.
-  int64_t panel_bytes;
-  int64_t scales_offset;
+  /// Within a panel.
+  static constexpr int64_t kScalesOffset = kPanelRows * sizeof(float);
   int64_t zeros_offset;
-  int64_t global_scales_offset;
-  int64_t nan_rows_offset;
+  int64_t head_bytes;
+  int64_t panel_bytes;
 
   OCTAD_INLINE explicit Layout(const GroupedWeights& weights)
       : w(weights),
@@ -69,29 +70,27 @@ struct Layout {
         padded_cols(round_up(w.cols, kColMultiple)),
         groups(w.has_groups() ? ceil_div(w.cols, w.group_cols) : 1),
         group_slots(w.shares_scales ? 1 : kPanelRows),
-        panel_bytes(padded_cols * kPanelRows * bits_of(w.coding) / 8),
-        scales_offset(panels * panel_bytes),
-        zeros_offset(scales_offset + panels * groups * group_slots * w.scale_bytes()),
-        global_scales_offset(zeros_offset + (w.has_zeros ? panels * groups * kPanelRows : 0)),
-        nan_rows_offset(global_scales_offset + panels * kPanelRows * int64_t{sizeof(float)}) {}
+        zeros_offset(kScalesOffset + groups * group_slots * w.scale_bytes()),
+        head_bytes(round_up(zeros_offset + (w.has_zeros ? groups * kPanelRows : 0), kLineBytes)),
+        panel_bytes(head_bytes + padded_cols * kPanelRows * bits_of(w.coding) / 8) {}
 
-  [[nodiscard]] OCTAD_INLINE int64_t bytes() const { return nan_rows_offset + panels * int64_t{sizeof(RowMask)}; }
+  [[nodiscard]] OCTAD_INLINE int64_t bytes() const { return panels * (panel_bytes + int64_t{sizeof(RowMask)}); }
 
-  [[nodiscard]] OCTAD_INLINE uint8_t* codes(int64_t panel) const { return at<uint8_t>(panel * panel_bytes); }
+  [[nodiscard]] OCTAD_INLINE uint8_t* codes(int64_t panel) const { return at<uint8_t>(panel, head_bytes); }
 
   /// `[kPanelRows, groups]`.
   [[nodiscard]] OCTAD_INLINE ScaleGrid scales(int64_t panel) const {
-    return ScaleGrid::of({at<void>(scales_offset + panel * groups * group_slots * w.scale_bytes()), w.scale_dtype,
-                          kPanelRows, groups, w.shares_scales ? 0 : 1, group_slots});
+    return ScaleGrid::of(
+        {at<void>(panel, kScalesOffset), w.scale_dtype, kPanelRows, groups, w.shares_scales ? 0 : 1, group_slots});
   }
 
   /// `[groups, kPanelRows]`, or null.
   [[nodiscard]] OCTAD_INLINE uint8_t* zeros(int64_t panel) const {
-    return w.has_zeros ? at<uint8_t>(zeros_offset + panel * groups * kPanelRows) : nullptr;
+    return w.has_zeros ? at<uint8_t>(panel, zeros_offset) : nullptr;
   }
 
-  [[nodiscard]] OCTAD_INLINE float* global_scales() const { return at<float>(global_scales_offset); }
-  [[nodiscard]] OCTAD_INLINE RowMask* nan_rows() const { return at<RowMask>(nan_rows_offset); }
+  [[nodiscard]] OCTAD_INLINE float* global_scales(int64_t panel) const { return at<float>(panel, 0); }
+  [[nodiscard]] OCTAD_INLINE RowMask* nan_rows() const { return at<RowMask>(panels, 0); }
 
   [[nodiscard]] OCTAD_INLINE uint8_t code(int64_t row, int64_t col) const {
     const Place place = place_of(w.coding, row % kPanelRows, col);
@@ -100,8 +99,8 @@ struct Layout {
 
  private:
   template <class T>
-  [[nodiscard]] OCTAD_INLINE T* at(int64_t offset) const {
-    return static_cast<T*>(static_cast<void*>(static_cast<char*>(w.data) + offset));
+  [[nodiscard]] OCTAD_INLINE T* at(int64_t panel, int64_t offset) const {
+    return static_cast<T*>(static_cast<void*>(static_cast<char*>(w.data) + panel * panel_bytes + offset));
   }
 };
 

@@ -35,7 +35,8 @@ double weight(const cpu_groups::Layout& layout, int64_t row, int64_t col) {
   const double level = w.coding == Coding::kE4M3   ? e4m3_to_float(code)
                        : w.coding == Coding::kE2M1 ? e2m1_to_float(code)
                                                    : static_cast<float>(code - zero);
-  return level * layout.scales(row / kPanelRows).load(0, row % kPanelRows, group) * layout.global_scales()[row];
+  return level * layout.scales(row / kPanelRows).load(0, row % kPanelRows, group) *
+         layout.global_scales(row / kPanelRows)[row % kPanelRows];
 }
 
 }  // namespace

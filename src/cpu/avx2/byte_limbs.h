@@ -1,8 +1,4 @@
-// A cheaper kernel of 4-bit codes for one token, where decoding is much of the work.
-//
-// Levels stay bytes, which spares the instructions that widen them to int16. Each activation is cut into a low and
-// a high signed byte instead, and `vpmaddubsw` multiplies by both. A group's integer sum is that of `multiply_groups`,
-// so the results have the same bits.
+// The kernel of x86/byte_limbs.h with `vpmaddubsw`.
 #pragma once
 
 #include <immintrin.h>
@@ -11,7 +7,7 @@
 #include <cstdint>
 
 #include "cpu/avx2/vector.h"
-#include "cpu/kernels/fixed_point.h"
+#include "cpu/x86/byte_limbs.h"
 
 namespace octad::cpu::avx2 {
 
@@ -24,8 +20,7 @@ class ByteLimbs {
     if (shared_tile.depth % kRunCols != 0) return kWordKernel(shared_tile);
     Tile tile = shared_tile;  // A vector store may alias anything, and would make the compiler read it again.
     alignas(kCacheLineBytes) Word limbs[kChunkWords];
-    split_activations(tile.activations, tile.depth, limbs);
-    kernels::keep_in_memory(limbs);
+    x86::split_activations(tile.activations, tile.depth, limbs);
     tile.activations = limbs;
     const Word* last = limbs + tile.depth / 2;
     do {
@@ -54,20 +49,6 @@ class ByteLimbs {
   static constexpr int kRunCols = 2 * L::kCols;
   static constexpr int kRunWords = kRunCols / 2;
   static_assert(kRunCols == kLeastGroupCols && kRunCols / 2 * (2 * kE2M1Zero) * 128 <= INT16_MAX);
-
-  /// For each line four words: the low bytes for the columns in the low nibbles, those for the high nibbles, and then
-  /// the high bytes likewise.
-  static OCTAD_INLINE void split_activations(const Word* words, int cols, Word* limbs) {
-    static constexpr uint8_t kOrder[] = {0, 8, 2, 10, 4, 12, 6, 14, 1, 9, 3, 11, 5, 13, 7, 15};
-    static_assert(cpu_groups::shift_of(kCoding, 4) == 8 && cpu_groups::shift_of(kCoding, 1) == 16);
-    static_assert(kernels::kLargestLimb + 128 <= INT16_MAX);
-    const __m256i order = _mm256_broadcastsi128_si256(kernels::load_as<__m128i>(kOrder));
-    for (int word = 0; word < cols / 2; word += Vector::kLanes) {
-      // A negative low byte borrows from the high one.
-      const auto bytes = (kernels::load_as<Vector::Words>(words + word) + 128) ^ 128;
-      kernels::store_as(limbs + word, _mm256_shuffle_epi8(reinterpret_cast<__m256i>(bytes), order));
-    }
-  }
 
   /// In place and in the order written, as `Vector::accumulate` is.
   static OCTAD_INLINE void accumulate(Bits& sums, Bits levels, Bits limbs, bool is_first) {

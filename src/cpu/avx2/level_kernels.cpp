@@ -32,8 +32,6 @@ consteval TileKernel lone_token_kernel() {
 
 }  // namespace
 
-void multiply_lone_token_by_uint4(const Tile& tile) { lone_token_kernel<Coding::kUInt4>().run(tile); }
-
 constinit const LevelMultipliers kLevels = []() consteval {
   LevelMultipliers table = kernels::make_pair_multipliers<Pairs, Tiling>("vpmaddwd", 32);
   table.uint4.streaming[0] = lone_token_kernel<Coding::kUInt4>();

@@ -1,5 +1,6 @@
 // Weight-only products with AVX-512 VNNI.
-#include "cpu/avx512/vector.h"
+#include "cpu/avx512/byte_limbs.h"
+#include "cpu/avx512/vnni.h"
 #include "cpu/kernels/fixed_point.h"
 
 namespace octad::cpu::avx512 {
@@ -9,14 +10,7 @@ struct Pairs {
   using Vector = avx512::Vector;
   using Bits = Vector::Bits;
 
-  static OCTAD_INLINE void accumulate(Bits& sums, Bits a, Bits w) {
-#ifdef __AVX512VNNI__
-    asm volatile("vpdpwssd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(w));
-#else  // The tests' software model has no such registers.
-    sums = reinterpret_cast<Bits>(_mm512_dpwssd_epi32(reinterpret_cast<__m512i>(sums), reinterpret_cast<__m512i>(w),
-                                                      reinterpret_cast<__m512i>(a)));
-#endif
-  }
+  static OCTAD_INLINE void accumulate(Bits& sums, Bits a, Bits w) { add_pair_products(sums, w, a); }
 };
 
 // Decoding takes few instructions, so streaming gains little beyond four tokens.
@@ -30,8 +24,8 @@ struct PairTiling {
 
 constinit const LevelMultipliers kLevelDots = []() consteval {
   LevelMultipliers table = kernels::make_pair_multipliers<Pairs, PairTiling>("vpdpwssd", 64);
-  // On Zen 5 it keeps memory 8% busier than these do, or a kernel of bytes with `vpdpbusd`. The bits are the same.
-  table.uint4.streaming[0] = {avx2::multiply_lone_token_by_uint4, kMaxTilePanels};
+  table.uint4.streaming[0] = {multiply_byte_limbs<Coding::kUInt4>, kMaxTilePanels};
+  table.e2m1.streaming[0] = {multiply_byte_limbs<Coding::kE2M1>, kMaxTilePanels};
   return table;
 }
 ();

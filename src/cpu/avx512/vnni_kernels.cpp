@@ -1,6 +1,6 @@
 // int8 products with AVX-512 VNNI.
 #include "cpu/avx512/tiling.h"
-#include "cpu/avx512/vector.h"
+#include "cpu/avx512/vnni.h"
 #include "cpu/kernels/table.h"
 
 namespace octad::cpu::avx512 {
@@ -16,14 +16,7 @@ struct Quads {
   static OCTAD_INLINE Bits activations(Bits codes) { return codes; }
   static OCTAD_INLINE Bits weights(Bits codes) { return codes ^ 0x80808080U; }
 
-  static OCTAD_INLINE void accumulate(Bits& sums, Bits a, Bits w) {
-#ifdef __AVX512VNNI__
-    asm volatile("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(a), "v"(w));
-#else  // The tests' software model has no such registers.
-    sums = reinterpret_cast<Bits>(_mm512_dpbusd_epi32(reinterpret_cast<__m512i>(sums), reinterpret_cast<__m512i>(w),
-                                                      reinterpret_cast<__m512i>(a)));
-#endif
-  }
+  static OCTAD_INLINE void accumulate(Bits& sums, Bits a, Bits w) { add_byte_products(sums, w, a); }
 
   static OCTAD_INLINE uint32_t reduce_add(Bits a) {
     const auto half = __builtin_shufflevector(a, a, 0, 1, 2, 3, 4, 5, 6, 7) +

@@ -41,12 +41,12 @@ OCTAD_INLINE void stage_e4m3(const uint8_t* codes, StagedLine& line) {
 }
 
 /// The line of each panel that is as far ahead of this byte as the tile says.
-template <int kPanels>
+template <int kPanels, CacheLevel kLevel = CacheLevel::kL2>
 OCTAD_INLINE void prefetch_codes(const Tile& tile, int64_t byte) {
   int64_t ahead = (byte >> tile.prefetch_shift) + tile.prefetch_offset_bytes;
   asm("" : "+r"(ahead));  // One index for all panels, where the compiler would work out an address for each.
   OCTAD_UNROLL
-  for (int panel = 0; panel < kPanels; ++panel) prefetch<CacheLevel::kL2>(tile.codes[panel], ahead);
+  for (int panel = 0; panel < kPanels; ++panel) prefetch<kLevel>(tile.codes[panel], ahead);
 }
 
 /// FP8 codes in panel order. Each line is staged one round before it is used, so that no load waits for its store.

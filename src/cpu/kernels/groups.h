@@ -71,9 +71,9 @@ class Levels {
     return tile.codes[row / kPanelRows] + k * kColBytes + row % kPanelRows * sizeof(Word);
   }
 
-  template <int kPanels>
+  template <int kPanels, CacheLevel kLevel = CacheLevel::kL2>
   static OCTAD_INLINE void prefetch_line(const Tile& tile, int64_t k) {
-    prefetch_codes<kPanels>(tile, k * kColBytes);
+    prefetch_codes<kPanels, kLevel>(tile, k * kColBytes);
   }
 
   static OCTAD_INLINE Bits one(Bits words, int col) {

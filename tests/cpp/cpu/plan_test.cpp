@@ -5,6 +5,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/segments.h"
+#include "cpu/task_panels.h"
 #include "support/settings.h"
 
 namespace octad::test {
@@ -115,6 +116,25 @@ TEST_P(Plans, NeedAWorkspaceThatIsBoundedAndDoesNotDependOnThreads) {
   };
   EXPECT_EQ(bytes(100, 1), bytes(100, 64));
   EXPECT_LE(bytes(1'000'000, 1), bytes(kMaxTaskTokens, 1));
+}
+
+TEST(TaskPanels, StreamsCoverTheirRangeOnceAndInOrder) {
+  for (const int width : {1, 2, 4}) {
+    for (int64_t all = 1; all < 24; ++all) {
+      for (int64_t end = 1; end <= ceil_div(all, width); ++end) {
+        for (int64_t begin = 0; begin < end; ++begin) {
+          int64_t next = begin * width;
+          for (int slot = 0; slot < kMaxTilePanels; ++slot) {
+            for (int64_t task = begin; task < end; ++task) {
+              const TaskPanels panels = TaskPanels::in_streams(task, begin, end, width, all);
+              ASSERT_EQ(panels[slot], slot < panels.count ? next++ : panels[0]);
+            }
+          }
+          ASSERT_EQ(next, std::min(end * width, all));
+        }
+      }
+    }
+  }
 }
 
 TEST_P(Plans, AreExplained) {

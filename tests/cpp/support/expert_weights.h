@@ -113,16 +113,17 @@ class RandomExperts : public ExpertWeights {
     using cpu_groups::kPanelRows;
     const int bits = bits_of(layout.w.coding);
     const DType byte_dtype = layout.w.coding == Coding::kE4M3 ? DType::kE4M3 : DType::kInt8;
+    const float unit = typical(static_cast<int>(layout.w.cols)) / (bits == 4 ? 4.0f : 64.0f);
     for (int64_t panel = 0; panel < layout.panels; ++panel) {
-      std::generate_n(layout.codes(panel), layout.panel_bytes, [&] { return random.code(byte_dtype); });
+      std::generate_n(layout.codes(panel), layout.panel_bytes - layout.head_bytes,
+                      [&] { return random.code(byte_dtype); });
       for (int64_t i = 0; i < layout.groups * kPanelRows; ++i) {
         layout.scales(panel).store(0, i % kPanelRows, i / kPanelRows, std::ldexp(1.0f, -random.below(3)));
         if (layout.w.has_zeros) layout.zeros(panel)[i] = static_cast<uint8_t>(random.below(1 << bits));
       }
+      std::generate_n(layout.global_scales(panel), kPanelRows, [&] { return random.value() * unit; });
       layout.nan_rows()[panel] = 0;
     }
-    const float unit = typical(static_cast<int>(layout.w.cols)) / (bits == 4 ? 4.0f : 64.0f);
-    std::generate_n(layout.global_scales(), layout.panels * kPanelRows, [&] { return random.value() * unit; });
   }
 
   void allocate(int64_t bytes_each) {
