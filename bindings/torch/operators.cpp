@@ -74,12 +74,14 @@ struct Rule {
 void quantize_out(const Tensor& x, const Producer& producer, const Rule& rule, const Quantized& out) {
   const std::string_view operation = producer.operation();
   Temporaries temporaries;
-  QuantizeOptions options{.scale = temporaries.readable({operation, "scale"}, rule.scale),
-                          .scale_floor = temporaries.readable({operation, "scale_floor"}, rule.scale_floor),
-                          .truncates = rule.truncates,
-                          .skips_non_finite = rule.skips_non_finite,
-                          .uses_reciprocal = rule.uses_reciprocal,
-                          .row_counts = temporaries.readable({operation, "row_counts"}, rule.row_counts)};
+  ops::QuantizeVariant options{.scale = temporaries.readable({operation, "scale"}, rule.scale),
+                               .scale_floor = temporaries.readable({operation, "scale_floor"}, rule.scale_floor),
+                               .amax_caps = temporaries.readable({operation, "amax_caps"}, rule.amax_caps),
+                               .truncates = rule.truncates,
+                               .skips_non_finite = rule.skips_non_finite,
+                               .uses_reciprocal = rule.uses_reciprocal,
+                               .multiplies = rule.multiplies,
+                               .row_counts = temporaries.readable({operation, "row_counts"}, rule.row_counts)};
   if (rule.amax_floor) options.amax_floor = static_cast<float>(*rule.amax_floor);
   if (rule.amax_cap) options.amax_cap = static_cast<float>(*rule.amax_cap);
   if (producer.is_silu_mul) {
@@ -91,8 +93,7 @@ void quantize_out(const Tensor& x, const Producer& producer, const Rule& rule, c
   const TensorView floats = temporaries.readable({operation, "x"}, x);
   ops::quantize(floats,
                 out.encoding.of(result, view_of(result.codes(), out.codes), view_of(result.scales(), out.scales)),
-                options, context_on(floats.device), temporaries.workspace_on(floats.device),
-                {temporaries.readable({operation, "amax_caps"}, rule.amax_caps), rule.multiplies});
+                options, context_on(floats.device), temporaries.workspace_on(floats.device));
 }
 
 std::tuple<Tensor, Tensor> quantize_with(const Tensor& x, const Producer& producer, const Rule& rule,

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "operands.h"
+#include "ops/quirks.h"
 
 namespace octad::binding {
 namespace {
@@ -20,8 +21,8 @@ struct WeightOptions {
   std::optional<double> amax_floor;
   std::optional<double> amax_cap;
 
-  [[nodiscard]] QuantizeOptions options() const {
-    QuantizeOptions all{
+  [[nodiscard]] ops::QuantizeVariant options() const {
+    ops::QuantizeVariant all{
         .clips = clips, .fills_range = fills_range, .divides = divides, .rounds_ties_down = rounds_ties_down};
     all.amax_floor = static_cast<float>(amax_floor.value_or(all.amax_floor));
     all.amax_cap = static_cast<float>(amax_cap.value_or(all.amax_cap));
@@ -32,7 +33,7 @@ struct WeightOptions {
 void quantize_weights(const Tensor& x, const WeightOptions& rule, const Weights& out) {
   Temporaries temporaries;
   const TensorView floats = temporaries.readable({"quantize", "x"}, x);
-  quantize(floats, out.writable({"quantize", "out"}), context_on(floats.device), rule.options());
+  ops::quantize(floats, out.writable({"quantize", "out"}), context_on(floats.device), rule.options());
 }
 
 void find_faults(const Weights& q, const Tensor& findings) {

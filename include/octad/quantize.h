@@ -14,25 +14,15 @@ namespace octad {
 /// `silu(gate) * up` of an input `[..., 2H]` that holds the gate first. Both steps are rounded to the input's type.
 struct SiluMul {};
 
+/// For formats other than e4m3, e4m3fnuz and int8, only `amax_cap` and `clips` apply.
 struct QuantizeOptions {
   /// What is computed from `x` on the way. The result is rounded to the type of `x`, and then quantized.
   std::variant<std::monostate, SiluMul, RmsNorm> producer{};
 
   /// Makes the quantizer static: float32 scales that broadcast to `[..., row blocks, column blocks]`.
   std::optional<TensorView> scale{};
-  /// The least that each dynamic scale may be; as `scale`. It may be the very scales of `out`, for a running maximum.
-  std::optional<TensorView> scale_floor{};
-
-  /// A block's largest magnitude is brought into this range. With a floor of 0, a block of zeros has the scale 0.
-  float amax_floor = 1e-10f;
+  /// Caps the largest magnitude from which a block's dynamic scale comes.
   float amax_cap = std::numeric_limits<float>::infinity();
-
-  /// Rounds integer codes toward zero.
-  bool truncates = false;
-  /// Leaves NaNs and infinities out of a block's largest magnitude. A NaN gets the code 0, and an infinity saturates.
-  bool skips_non_finite = false;
-  /// Makes a dynamic scale `amax * (1 / Q)`, as kernels built with fast math do. Its last bit may differ.
-  bool uses_reciprocal = false;
 
   /// int32 or int64 `[E]` for `x` of `[E, M, K]`, or `[1]` for `[M, K]`: only that many rows of each matrix are read
   /// and written. The scale of a block of several rows, none of which counts, is unspecified.
@@ -40,16 +30,6 @@ struct QuantizeOptions {
 
   /// Searches each block for the narrower range that has the least squared error. It takes no other option.
   bool clips = false;
-
-  // The rest give the codes of other libraries' weight quantizers. Beside them, and for formats other than e4m3,
-  // e4m3fnuz and int8, only `amax_floor` and `amax_cap` of the options above apply.
-
-  /// For integers: the scale is the larger of `|max / highest code|` and `|min / lowest code|`. Zero points are 0.
-  bool fills_range = false;
-  /// For integers: divides by the scale, and rounds each quotient and each block's range to the type of `x`.
-  bool divides = false;
-  /// For e2m1 without a global scale: a tie goes toward zero, and a zero gets the sign bit.
-  bool rounds_ties_down = false;
 };
 
 /// The workspace that `quantize` needs. Only dynamic scales for blocks of several rows can need any.

@@ -125,7 +125,7 @@ class Call {
     parallel_for(places, threads, [&](int64_t begin, int64_t end) {
       for (int64_t place = begin; place < end; ++place) {
         kernels.apply_gating(layer_.gating, address(hidden_, place, 0), address(gate_up_.out(), place, hidden_.cols),
-                             hidden_.dtype, hidden_.cols);
+                             hidden_.dtype, hidden_.cols, address(hidden_, place, 0));
       }
     });
   }

@@ -1,6 +1,7 @@
 // The driver of the variants of a norm. A thread takes whole rows, and goes along each in runs that stay in L1 as
 // float32: once for the mean, once for the squares and once for the result. A row of one run is read only once.
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/backend.h"
 #include "cpu/source.h"
@@ -20,9 +21,10 @@ class Normalizer {
     batch_ = batch;
     row_ = row;
     held_col_ = -1;
-    double sum = 0;
-    if (norm_.centres) for_each_run(norm_.measured_cols, [&](const Window& run) { sum += sum_terms(run); });
-    mean_ = static_cast<float>(sum / static_cast<double>(norm_.measured_cols));
+    if (norm_.centres) {
+      mean_ = find_mean(1);
+      if (!std::isfinite(mean_)) mean_ = find_mean(0.5f / kNormRunCols);
+    }
     const float factor = norm_factor(norm_.measured_cols, norm_.eps, [&](float scale) {
       double squares = 0;
       for_each_run(norm_.measured_cols, [&](const Window& run) {
@@ -61,9 +63,16 @@ class Normalizer {
     copy(to, run);
   }
 
+  // The terms are summed times `scale`, a power of two.
+  float find_mean(float scale) {
+    double sum = 0;
+    for_each_run(norm_.measured_cols, [&](const Window& run) { sum += sum_terms(run, scale); });
+    return static_cast<float>(sum / scale / static_cast<double>(norm_.measured_cols));
+  }
+
   // Adds the upper half to the lower one, until one element is left.
-  float sum_terms(const Window& run) {
-    std::copy_n(terms_, run.cols, values_);
+  float sum_terms(const Window& run, float scale) {
+    kernels_.convert(terms_, DType::kFloat32, values_, DType::kFloat32, run.cols, scale);
     for (int64_t count = run.cols; count > 1; count -= count / 2) {
       kernels_.add_weighted(values_ + count - count / 2, DType::kFloat32, count / 2, 1, values_);
     }

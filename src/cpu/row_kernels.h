@@ -90,10 +90,8 @@ struct RowKernels {
   void (*insert_field)(BitFields fields, const FieldRun& run);
   void (*extract_field)(BitFields fields, const FieldRun& run);
 
-  /// `to = silu(gate) * up`, both steps rounded. `to` may be `gate`.
-  void (*silu_mul)(const void* gate, const void* up, DType dtype, int64_t count, void* to);
-  /// Replaces `gate` by the gating of both.
-  void (*apply_gating)(const Gating& gating, void* gate, const void* up, DType dtype, int64_t count);
+  /// `to` may be `gate`.
+  void (*apply_gating)(const Gating& gating, const void* gate, const void* up, DType dtype, int64_t count, void* to);
   /// `sums = fma(weight, x, sums)`.
   void (*add_weighted)(const void* x, DType dtype, int64_t count, float weight, float* sums);
   /// The sum of `(t * factor)^2` in float32, in an order that depends only on the count.

@@ -1,5 +1,7 @@
 #include "cpu/source.h"
 
+#include "formats/experts.h"
+
 namespace octad::cpu {
 
 bool is_staged(const Source& source) {
@@ -46,8 +48,11 @@ void SourceReader::produce(const Window& tile, const Matrix& to, bool is_last) {
   const Matrix x = with_contiguous_rows(tile.in(source_.x), buffer_);
   const Matrix second = second_of(tile);
   if (source_.producer == Producer::kSiluMul) {
+    // Adding -0 keeps the sign of a zero.
+    constexpr Gating kSiluMul{.up_offset = -0.0f, .rounds_activation = true};
     for (int64_t row = 0; row < tile.rows; ++row) {
-      kernels_.silu_mul(address(x, row, 0), address(second, row, 0), x.dtype, x.cols, address(to, row, 0));
+      kernels_.apply_gating(kSiluMul, address(x, row, 0), address(second, row, 0), x.dtype, x.cols,
+                            address(to, row, 0));
     }
     return;
   }

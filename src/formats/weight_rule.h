@@ -81,7 +81,7 @@ struct WeightRule {
   /// As in `QuantizeRule`, or `kE4M3` under a global scale.
   DType scale_dtype = DType::kFloat32;
   bool searches = false;
-  /// These are `QuantizeOptions`.
+  /// As in `QuantizeVariant`.
   bool fills_range = false;
   bool divides = false;
   bool rounds_ties_down = false;

@@ -10,17 +10,10 @@
 #include "formats/experts.h"
 #include "octad/experts.h"
 #include "ops/product_steps.h"
+#include "ops/quirks.h"
 #include "ops/workspace.h"
 
 namespace octad::ops {
-
-/// What other libraries' results need.
-struct ExpertsQuirks {
-  /// As in `Routing`.
-  float weight_factor = 1;
-  /// As eager torch does on a GPU: the activation is rounded before it multiplies, and a scale is `amax * (1 / Q)`.
-  bool rounds_as_torch = false;
-};
 
 // As those of workspace.h.
 void grouped_matmul(const GroupedMatmulArgs& args, const Context& context, const WorkspaceSource& source);

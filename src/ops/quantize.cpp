@@ -19,11 +19,10 @@ using namespace ops;
 // One call of `quantize`, checked but for its memory.
 class Request {
  public:
-  Request(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options, const QuantizeQuirks& quirks)
+  Request(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options)
       : x_(x),
         out_(out),
         options_(options),
-        quirks_(quirks),
         norm_(std::get_if<RmsNorm>(&options.producer)),
         is_silu_(std::holds_alternative<SiluMul>(options.producer)),
         operation_(is_silu_           ? "silu_mul_quantize"
@@ -44,7 +43,7 @@ class Request {
     check_quirks();
     if (options.scale) read_given(Given::kScale, *options.scale);
     if (options.scale_floor) read_given(Given::kScaleFloor, *options.scale_floor);
-    if (quirks.amax_caps) read_given(Given::kAmaxCap, *quirks.amax_caps);
+    if (options.amax_caps) read_given(Given::kAmaxCap, *options.amax_caps);
     if (options.row_counts) check_row_counts(*options.row_counts);
   }
 
@@ -78,12 +77,12 @@ class Request {
  private:
   [[nodiscard]] Argument argument(std::string_view name) const { return {operation_, name}; }
   [[nodiscard]] Argument given_argument() const {
-    return argument(options_.scale ? "scale" : quirks_.amax_caps ? "amax_caps" : "scale_floor");
+    return argument(options_.scale ? "scale" : options_.amax_caps ? "amax_caps" : "scale_floor");
   }
 
   // Each block then reads only the scale that it writes.
   [[nodiscard]] bool is_own_scales(const TensorView& given) const {
-    return !quirks_.amax_caps && out_.scale_layout == ScaleLayout::kStrided && is_same_memory(given, out_.scales);
+    return !options_.amax_caps && out_.scale_layout == ScaleLayout::kStrided && is_same_memory(given, out_.scales);
   }
 
   void check_input(const Argument& input, const TensorView& view) const {
@@ -118,9 +117,9 @@ class Request {
 
   void check_quirks() const {
     const bool has_given = options_.scale || options_.scale_floor;
-    if (quirks_.amax_caps && has_given) argument("amax_caps").refuse("none beside a scale or its floor", "some");
-    if (!quirks_.multiplies) return;
-    const bool is_plain = options_.producer.index() == 0 && !options_.uses_reciprocal && !quirks_.amax_caps;
+    if (options_.amax_caps && has_given) argument("amax_caps").refuse("none beside a scale or its floor", "some");
+    if (!options_.multiplies) return;
+    const bool is_plain = options_.producer.index() == 0 && !options_.uses_reciprocal && !options_.amax_caps;
     if (!options_.truncates || has_given || !is_plain || rule().scale_dtype != DType::kFloat32) {
       argument("multiplies").refuse("truncated codes of x itself under dynamic float32 scales", "other options");
     }
@@ -147,7 +146,7 @@ class Request {
     return {out_.codes.dtype,         out_.format.scale == ScaleType::kE8M0 ? DType::kUInt8 : out_.scales.dtype,
             options_.truncates,       options_.skips_non_finite,
             options_.amax_floor,      options_.amax_cap,
-            options_.uses_reciprocal, quirks_.multiplies};
+            options_.uses_reciprocal, options_.multiplies};
   }
 
   template <class Visit>
@@ -175,8 +174,7 @@ class Request {
 
   const TensorView& x_;
   const QuantizedView& out_;
-  const QuantizeOptions& options_;
-  const QuantizeQuirks& quirks_;
+  const QuantizeVariant& options_;
   const RmsNorm* norm_;
   bool is_silu_;
   std::string_view operation_;
@@ -187,27 +185,42 @@ class Request {
   Given meaning_ = Given::kNothing;
 };
 
+QuantizeVariant variant_of(const QuantizeOptions& options) {
+  return {.producer = options.producer,
+          .scale = options.scale,
+          .amax_cap = options.amax_cap,
+          .row_counts = options.row_counts,
+          .clips = options.clips};
+}
+
 }  // namespace
 
-size_t quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options) {
-  if (!needs_weight_quantizer(out.format, options)) {
-    return with_room_to_align(Request(x, out, options, {}).workspace_bytes());
-  }
+size_t ops::quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options) {
+  if (!needs_weight_quantizer(out.format, options))
+    return with_room_to_align(Request(x, out, options).workspace_bytes());
   check_weight_quantization(x, out, options);
   return 0;
 }
 
-void ops::quantize(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options,
-                   const Context& context, const WorkspaceSource& source, const QuantizeQuirks& quirks) {
-  const bool has_quirks = quirks.amax_caps || quirks.multiplies;
-  if (needs_weight_quantizer(out.format, options) && !has_quirks) return quantize_weights(x, out, options, context);
-  const Request request(x, out, options, quirks);
+void ops::quantize(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options,
+                   const Context& context, const WorkspaceSource& source) {
+  if (needs_weight_quantizer(out.format, options)) return quantize_weights(x, out, options, context);
+  const Request request(x, out, options);
   request.check_memory();
   request.run(context, source);
 }
 
+void ops::quantize(const TensorView& x, const QuantizedView& out, const Context& context,
+                   const QuantizeVariant& options) {
+  quantize(x, out, options, context, [&](size_t bytes) { return provided_workspace("quantize", context, bytes); });
+}
+
+size_t quantize_workspace_bytes(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options) {
+  return ops::quantize_workspace_bytes(x, out, variant_of(options));
+}
+
 void quantize(const TensorView& x, const QuantizedView& out, const Context& context, const QuantizeOptions& options) {
-  ops::quantize(x, out, options, context, [&](size_t bytes) { return provided_workspace("quantize", context, bytes); });
+  ops::quantize(x, out, context, variant_of(options));
 }
 
 }  // namespace octad

@@ -22,22 +22,24 @@ using namespace ops;
 constexpr Argument kX{"quantize", "x"};
 constexpr Argument kOut{"quantize", "out"};
 
-bool has_own_rounding(const QuantizeOptions& options) {
+bool has_own_rounding(const QuantizeVariant& options) {
   return options.fills_range || options.divides || options.rounds_ties_down;
 }
 
-void check_options(const QuantizedView& out, const QuantizeOptions& options) {
+void check_options(const QuantizedView& out, const QuantizeVariant& options) {
   const bool is_e2m1 = out.format.element == Element::kE2M1;
   const bool holds_integers = !is_e2m1 && !WeightRule{out.format.element}.has_float8_codes();
-  const std::array<std::pair<std::string_view, bool>, 12> unfit{
+  const std::array<std::pair<std::string_view, bool>, 14> unfit{
       {{"producer", options.producer.index() != 0},
        {"scale", options.scale.has_value()},
        {"scale_floor", options.scale_floor.has_value()},
+       {"amax_caps", options.amax_caps.has_value()},
        {"amax_floor", options.amax_floor != kSmallestAmax && options.clips},
        {"amax_cap", options.amax_cap != INFINITY && options.clips},
        {"truncates", options.truncates},
        {"skips_non_finite", options.skips_non_finite},
        {"uses_reciprocal", options.uses_reciprocal},
+       {"multiplies", options.multiplies},
        {"row_counts", options.row_counts.has_value()},
        {"fills_range", options.fills_range && (options.clips || !holds_integers)},
        {"divides", options.divides && (options.clips || !holds_integers)},
@@ -60,18 +62,18 @@ void check_global_scale(const TensorView& scale, const TensorView& codes) {
 
 }  // namespace
 
-void ops::check_amax_range(std::string_view operation, const QuantizeOptions& options) {
+void ops::check_amax_range(std::string_view operation, const QuantizeVariant& options) {
   if (!std::isfinite(options.amax_floor) || options.amax_floor < 0) {
     Argument{operation, "amax_floor"}.refuse("a finite number that is not negative", describe(options.amax_floor));
   }
   check_amax_cap({operation, "amax_cap"}, options.amax_cap, options.amax_floor);
 }
 
-bool ops::needs_weight_quantizer(const Format& format, const QuantizeOptions& options) {
+bool ops::needs_weight_quantizer(const Format& format, const QuantizeVariant& options) {
   return options.clips || has_own_rounding(options) || !has_8_bit_kernels(format);
 }
 
-void ops::check_weight_quantization(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options) {
+void ops::check_weight_quantization(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options) {
   check_format({kX.operation, "format"}, out.format);
   check_options(out, options);
   check_floats(kX, x, x.device);
@@ -81,7 +83,7 @@ void ops::check_weight_quantization(const TensorView& x, const QuantizedView& ou
   if (out.global_scale) check_global_scale(*out.global_scale, x);
 }
 
-void ops::quantize_weights(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options,
+void ops::quantize_weights(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options,
                            const Context& context) {
   check_weight_quantization(x, out, options);
   check_has_data(kX, x);

@@ -3,19 +3,19 @@
 
 #include <string_view>
 
-#include "octad/quantize.h"
+#include "ops/quirks.h"
 
 namespace octad::ops {
 
 /// Both quantizers take `amax_floor` and `amax_cap`.
-void check_amax_range(std::string_view operation, const QuantizeOptions& options);
+void check_amax_range(std::string_view operation, const QuantizeVariant& options);
 
-bool needs_weight_quantizer(const Format& format, const QuantizeOptions& options);
+bool needs_weight_quantizer(const Format& format, const QuantizeVariant& options);
 
 /// Checks all but the memory.
-void check_weight_quantization(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options);
+void check_weight_quantization(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options);
 
-void quantize_weights(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options,
+void quantize_weights(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options,
                       const Context& context);
 
 }  // namespace octad::ops

@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "octad/matmul.h"
-#include "octad/quantize.h"
 #include "ops/quirks.h"
 
 namespace octad::ops {
@@ -17,8 +16,8 @@ using WorkspaceSource = std::function<void*(size_t bytes)>;
 
 // These do not look at the workspace of `context`.
 void matmul(const MatmulArgs& args, const Context& context, const WorkspaceSource& source);
-void quantize(const TensorView& x, const QuantizedView& out, const QuantizeOptions& options, const Context& context,
-              const WorkspaceSource& source, const QuantizeQuirks& quirks = {});
+void quantize(const TensorView& x, const QuantizedView& out, const QuantizeVariant& options, const Context& context,
+              const WorkspaceSource& source);
 
 /// What a caller must provide so that `bytes` of it are aligned.
 size_t with_room_to_align(size_t bytes);

@@ -1,4 +1,5 @@
-// Any bytes as the arguments of a public function: it throws ArgumentError, or stays within the memory of its views.
+// Any bytes as the arguments of a public function, or of one that the binding calls: it throws ArgumentError, or stays
+// within the memory of its views.
 
 #include <algorithm>
 #include <cstddef>
@@ -9,6 +10,7 @@
 
 #include "octad/octad.h"
 #include "operands.h"
+#include "ops/quirks.h"
 
 namespace octad::fuzz {
 namespace {
@@ -36,17 +38,17 @@ void call_members(Operands& make) {
   TensorView::contiguous(nullptr, view.dtype, {make.any_integer(), make.any_integer(), make.any_integer()});
 }
 
-QuantizeOptions quantize_options(Operands& make, const Shape& shape, const QuantizedView& out) {
-  QuantizeOptions options;
+ops::QuantizeVariant quantize_options(Operands& make, const Shape& shape, const QuantizedView& out) {
+  ops::QuantizeVariant options;
   options.amax_floor = make.mostly(options.amax_floor);
   options.amax_cap = make.one_in(8) ? 1 : make.mostly(options.amax_cap);
-  for (bool* flag : {&options.truncates, &options.skips_non_finite, &options.uses_reciprocal, &options.clips,
-                     &options.fills_range, &options.divides, &options.rounds_ties_down}) {
+  for (bool* flag : {&options.truncates, &options.skips_non_finite, &options.uses_reciprocal, &options.multiplies,
+                     &options.clips, &options.fills_range, &options.divides, &options.rounds_ties_down}) {
     *flag = make.one_in(16);
   }
   if (make.one_in(4)) {
     const Shape grid{out.format.col_blocks(shape.back())};
-    (make.one_in(2) ? options.scale : options.scale_floor) =
+    *make.one_of({&options.scale, &options.scale_floor, &options.amax_caps}) =
         make.one_in(4) ? out.scales : make.memory.view(DType::kFloat32, make.one_in(2) ? grid : Shape{1});
   }
   if (make.one_in(8)) options.row_counts = make.integers({shape.size() == 3 ? shape[0] : 1}, 130);
@@ -56,7 +58,7 @@ QuantizeOptions quantize_options(Operands& make, const Shape& shape, const Quant
 void call_quantize(Operands& make) {
   const Shape shape = make.shape();
   const QuantizedView out = make.quantized(shape, make.format(), false);
-  QuantizeOptions options = quantize_options(make, shape, out);
+  ops::QuantizeVariant options = quantize_options(make, shape, out);
   const bool is_gated = make.one_in(8);
   const TensorView x = make.floats(with_last(shape, shape.back() * (is_gated ? 2 : 1)));
   if (is_gated) options.producer = SiluMul{};
@@ -71,6 +73,7 @@ void call_dequantize(Operands& make) {
   const TensorView out = make.floats(shape);
   const TensorView findings = make.memory.view(DType::kInt64, {3});
   make.memory.attempt([&] { dequantize(q, out); });
+  make.memory.attempt([&] { ops::dequantize(q, out, {}, true); });
   make.memory.attempt([&] { find_out_of_range(q, findings); });
 }
 
@@ -100,6 +103,21 @@ void call_norm(Operands& make) {
   const RmsNorm norm = norm_of(make, shape, x.dtype);
   const TensorView out = make.one_in(4) ? x : make.memory.view(x.dtype, shape);
   make.memory.attempt([&] { rms_norm(x, norm, out); });
+}
+
+void call_norm_variant(Operands& make) {
+  const Shape shape = make.shape();
+  const Shape row{shape.back()};
+  ops::NormVariant args{make.floats(shape), make.maybe_floats(shape), make.maybe_floats(shape), make.maybe_floats(row),
+                        make.maybe_floats(row)};
+  args.out = make.one_in(4) ? args.x : make.floats(shape);
+  args.sum = make.one_in(4) ? args.residual : make.maybe_floats(shape);
+  args.eps = make.mostly(args.eps);
+  args.weight_offset = make.mostly(args.weight_offset);
+  if (make.one_in(4)) args.measured_cols = make.mostly(make.extent());
+  args.centres = make.one_in(2);
+  args.normed_dtype = make.float_dtype();
+  make.memory.attempt([&] { ops::normalize(args, {}); });
 }
 
 void call_rotary(Operands& make) {
@@ -234,8 +252,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace octad::fuzz;
   Operands make({data, size});
   setenv("OCTAD_CPU_ISA", make.one_in(8) ? "scalar" : "", 1);
-  make.one_of({call_members, call_quantize, call_quantize, call_dequantize, call_convert, call_norm, call_rotary,
-               call_bit_packing, call_weight_packing, call_matmul, call_matmul, call_grouped_matmul,
+  make.one_of({call_members, call_quantize, call_quantize, call_dequantize, call_convert, call_norm, call_norm_variant,
+               call_rotary, call_bit_packing, call_weight_packing, call_matmul, call_matmul, call_grouped_matmul,
                call_experts})(make);
   return 0;
 }

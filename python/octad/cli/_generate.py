@@ -59,7 +59,7 @@ def generate(
     if is_quiet:
         transformers.logging.disable_progress_bar()
 
-    with _native_output_on_stderr():
+    with contextlib.nullcontext() if parallel is None else _native_output_on_stderr():
         network = octad.load(
             model, scheme, device, adapter=adapter, parallel=parallel, trust_remote_code=trust_remote_code
         )

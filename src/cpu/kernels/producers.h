@@ -41,39 +41,22 @@ OCTAD_INLINE void for_each_silu(int64_t count, float alpha, const GateAt& gate_a
 }
 
 template <class V, DType kDType>
-void silu_mul_steps(const void* gate, const void* up, void* to, int64_t count) {
-  for_each_silu<V>(
-      count, 1, [=](int64_t i) { return load_elements<V, kDType>(gate, i); },
-      [=](int64_t i, typename V::Floats silu) {
-        store_elements<V, kDType>(to, i, rounded<V, kDType>(silu) * load_elements<V, kDType>(up, i));
-      });
-}
-
-template <class V>
-void silu_mul(const void* gate, const void* up, DType dtype, int64_t count, void* to) {
-  const Operand operands[] = {operand(gate, dtype), operand(up, dtype), operand(to, dtype, true)};
-  in_multiples<V::kLanes>(count, operands, [&](void* const* at, int64_t /*first*/, int64_t whole) {
-    with_float_dtype(dtype, [&]<DType kDType>() { silu_mul_steps<V, kDType>(at[0], at[1], at[2], whole); });
-  });
-}
-
-template <class V, DType kDType>
-void gating_steps(const Gating gating, void* gate, const void* up, int64_t count) {
+void gating_steps(const Gating gating, const void* gate, const void* up, void* to, int64_t count) {
   const auto limit = V::broadcast(gating.limit);
   for_each_silu<V>(
       count, gating.alpha, [=](int64_t i) { return V::at_most(load_elements<V, kDType>(gate, i), limit); },
       [=](int64_t i, typename V::Floats silu) {
         const auto within = -V::at_most(-V::at_most(load_elements<V, kDType>(up, i), limit), limit);
         const auto activation = gating.rounds_activation ? rounded<V, kDType>(silu) : silu;
-        store_elements<V, kDType>(gate, i, activation * (within + gating.up_offset));
+        store_elements<V, kDType>(to, i, activation * (within + gating.up_offset));
       });
 }
 
 template <class V>
-void apply_gating(const Gating& gating, void* gate, const void* up, DType dtype, int64_t count) {
-  const Operand operands[] = {operand(gate, dtype, true), operand(up, dtype)};
+void apply_gating(const Gating& gating, const void* gate, const void* up, DType dtype, int64_t count, void* to) {
+  const Operand operands[] = {operand(gate, dtype), operand(up, dtype), operand(to, dtype, true)};
   in_multiples<V::kLanes>(count, operands, [&](void* const* at, int64_t /*first*/, int64_t whole) {
-    with_float_dtype(dtype, [&]<DType kDType>() { gating_steps<V, kDType>(gating, at[0], at[1], whole); });
+    with_float_dtype(dtype, [&]<DType kDType>() { gating_steps<V, kDType>(gating, at[0], at[1], at[2], whole); });
   });
 }
 

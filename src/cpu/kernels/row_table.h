@@ -30,7 +30,6 @@ consteval RowKernels make_row_table() {
           .unpack_fields = unpack_fields<V>,
           .insert_field = insert_field<V>,
           .extract_field = extract_field<V>,
-          .silu_mul = silu_mul<V>,
           .apply_gating = apply_gating<V>,
           .add_weighted = add_weighted<V>,
           .sum_squares = sum_squares<V>,

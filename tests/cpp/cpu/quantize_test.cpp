@@ -198,7 +198,7 @@ TEST_P(Quantize, ItsOwnScalesAsTheFloorKeepARunningMaximum) {
     const Batch x(DType::kBFloat16, {40, 2000});
     const Coded out({format}, x.extents);
     out.scales.fill(0);
-    const QuantizeOptions options{.scale_floor = out.scales.view()};
+    const ops::QuantizeVariant options{.scale_floor = out.scales.view()};
     const GuardedBuffer workspace(quantize_workspace_bytes(x.view(), out.view(), options));
     for (const float value : {448.0f, 896.0f, 224.0f}) {
       x.fill(value);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/quirks.h"
 #include "support/random.h"
 #include "support/twin.h"
 
@@ -33,7 +34,7 @@ struct Case {
   Before before = Before::kNothing;
   Scales scales = Scales::kDynamic;
   std::vector<int> row_counts{};
-  QuantizeOptions rule{};
+  ops::QuantizeVariant rule{};
   /// Random, unless it is set.
   std::function<float(int64_t)> value{};
 };
@@ -61,7 +62,7 @@ class Call {
   }
 
   void run(Device device, void* stream = nullptr) {
-    QuantizeOptions options = case_.rule;
+    ops::QuantizeVariant options = case_.rule;
     if (case_.before == Before::kSiluMul) options.producer = SiluMul{};
     if (case_.before == Before::kNorm) options.producer = RmsNorm{weight_.on(device), 0};
     if (case_.before == Before::kNormWithResidual) {
@@ -266,10 +267,10 @@ TEST_F(GpuQuantize, SpecialValuesUnderEveryRule) {
     for (const char* block : {":1x128", ":row", ":2x64", ":1x32:e8m0"}) {
       for (const DType input : kFloatDTypes) {
         const std::string format = element + block;
-        for (const QuantizeOptions& rule : {QuantizeOptions{},
-                                            {.amax_floor = 0},
-                                            {.amax_floor = 0.5f, .amax_cap = 2},
-                                            {.truncates = element == "int8", .skips_non_finite = true}}) {
+        for (const ops::QuantizeVariant& rule : {ops::QuantizeVariant{},
+                                                 {.amax_floor = 0},
+                                                 {.amax_floor = 0.5f, .amax_cap = 2},
+                                                 {.truncates = element == "int8", .skips_non_finite = true}}) {
           check({.shape = {11, 256}, .form = {format.c_str()}, .input = input, .rule = rule, .value = value});
         }
       }
@@ -373,7 +374,7 @@ TEST_F(GpuQuantize, BeyondTwoToThe31Elements) {
                                          kFirstGpu),
                   format},
                  {nullptr, workspace.get(), 4096},
-                 before == Before::kSiluMul ? QuantizeOptions{SiluMul{}} : QuantizeOptions{});
+                 before == Before::kSiluMul ? ops::QuantizeVariant{SiluMul{}} : ops::QuantizeVariant{});
         std::vector<uint8_t> bytes(kLastRows * kCols);
         cuda::check(cudaMemcpy(bytes.data(), last_codes, bytes.size(), cudaMemcpyDeviceToHost), "download");
         return bytes;

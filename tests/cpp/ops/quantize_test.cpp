@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "ops/quirks.h"
 #include "support/checked_call.h"
 #include "support/random.h"
 
@@ -26,7 +27,7 @@ struct QuantizeCall : Operands {
 
   Tensor given = Random().floats(DType::kFloat32, 2, 2);
   Tensor counts{DType::kInt32, 1, 3};
-  QuantizeOptions options;
+  ops::QuantizeVariant options;
 };
 
 struct DequantizeCall : Operands {

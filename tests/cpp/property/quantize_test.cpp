@@ -4,7 +4,7 @@
 #include <string>
 
 #include "ops/quantized.h"
-#include "ops/workspace.h"
+#include "ops/quirks.h"
 #include "property/norm.h"
 #include "property/operands.h"
 #include "property/property.h"
@@ -12,7 +12,7 @@
 namespace octad::test::property {
 namespace {
 
-void draw_amax_range(Trial& trial, QuantizeOptions& options) {
+void draw_amax_range(Trial& trial, ops::QuantizeVariant& options) {
   if (trial.one_in(5)) options.amax_floor = static_cast<float>(trial.random.below(2));
   if (trial.one_in(5)) options.amax_cap = 3;
   trial.note("amax", ops::describe(options.amax_floor) + " to " + ops::describe(options.amax_cap));
@@ -21,22 +21,18 @@ void draw_amax_range(Trial& trial, QuantizeOptions& options) {
 struct QuantizeCall {
   TensorView x;
   QuantizedView out;
-  QuantizeOptions options;
-  ops::QuantizeQuirks quirks{};
+  ops::QuantizeVariant options;
 
   void run(Trial& trial) const {
-    QuantizeOptions placed = options;
+    ops::QuantizeVariant placed = options;
     if (const auto* norm = std::get_if<RmsNorm>(&options.producer)) placed.producer = place(trial, *norm);
-    for (auto* part : {&placed.scale, &placed.scale_floor, &placed.row_counts}) *part = trial.place(*part);
+    for (auto* part : {&placed.scale, &placed.scale_floor, &placed.amax_caps, &placed.row_counts})
+      *part = trial.place(*part);
     const TensorView from = trial.place(x);
     const QuantizedView to = trial.place(out);
     const Context ready = trial.with_workspace({}, quantize_workspace_bytes(from, to, placed));
-    const ops::QuantizeQuirks placed_quirks{trial.place(quirks.amax_caps), quirks.multiplies};
-    const ops::WorkspaceSource workspace = [&](size_t bytes) {
-      return ops::provided_workspace("quantize", ready, bytes);
-    };
-    trial.run([&] { ops::quantize(from, to, placed, ready, workspace, placed_quirks); });
-    as_reference([&] { ops::quantize(x, out, options, {}, {}, quirks); });
+    trial.run([&] { quantize(from, to, ready, placed); });
+    as_reference([&] { quantize(x, out, {}, options); });
   }
 
   [[nodiscard]] int64_t live_rows(int64_t batch) const {
@@ -66,7 +62,7 @@ QuantizeCall draw_quantize(Trial& trial, const TensorView& x, const Shape& shape
   // The padding of a block none of whose rows count is as unspecified as its scale.
   const Allows allows{.expert_layout = true, .byte_layouts = !has_counts || format.block_rows == 1};
   QuantizeCall call{x, draw_quantized(trial, "out", shape, format, allows), {}};
-  QuantizeOptions& options = call.options;
+  ops::QuantizeVariant& options = call.options;
   if (has_counts) {
     const int64_t matrices = shape.size() == 3 ? shape[0] : 1;
     options.row_counts =
@@ -80,7 +76,7 @@ QuantizeCall draw_quantize(Trial& trial, const TensorView& x, const Shape& shape
     return call;
   }
   if (trial.one_in(4)) options.scale_floor = draw_given_scales(trial, call.out, "scale_floor");
-  if (!options.scale_floor && trial.one_in(6)) call.quirks.amax_caps = draw_given_scales(trial, call.out, "amax_caps");
+  if (!options.scale_floor && trial.one_in(6)) options.amax_caps = draw_given_scales(trial, call.out, "amax_caps");
   options.uses_reciprocal = trial.flag("uses_reciprocal", 4);
   draw_amax_range(trial, options);
   return call;
@@ -119,7 +115,7 @@ void accept_scales(Trial& trial, const QuantizeCall& call, const IsRight& is_rig
 // A scale inherits the error of its block's largest value, and is rounded. Under the scale that the back end has found,
 // each code is then within a step of that of the exact value, and nearly all are that code.
 void accept_produced(Trial& trial, const QuantizeCall& call, const Table& produced) {
-  const QuantizeOptions& options = call.options;
+  const ops::QuantizeVariant& options = call.options;
   const bool is_e8m0 = call.out.format.scale == ScaleType::kE8M0;
   const double tolerance = std::max(4 * rounding_error(call.x.dtype, 1), 0x1p-16);
   accept_scales(trial, call, [&](double got, double expected) {
@@ -155,11 +151,11 @@ TEST_P(Property, Quantize) {
   check([](Trial& trial) {
     const Shape shape = draw_shape(trial);
     QuantizeCall call = draw_quantize(trial, draw_input(trial, shape, kAnyMagnitudes), shape);
-    const QuantizeOptions& options = call.options;
-    const bool is_plain = !options.scale && !options.scale_floor && !options.uses_reciprocal && !call.quirks.amax_caps;
+    const ops::QuantizeVariant& options = call.options;
+    const bool is_plain = !options.scale && !options.scale_floor && !options.uses_reciprocal && !options.amax_caps;
     const bool has_float32_scales =
         call.out.format.scale == ScaleType::kFloat && call.out.scales.dtype == DType::kFloat32;
-    call.quirks.multiplies = options.truncates && is_plain && has_float32_scales && trial.flag("multiplies", 2);
+    call.options.multiplies = options.truncates && is_plain && has_float32_scales && trial.flag("multiplies", 2);
     call.run(trial);
     accept_scales(trial, call, [](float /*got*/, float /*expected*/) { return false; });
   });

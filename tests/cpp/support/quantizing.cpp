@@ -223,7 +223,7 @@ Quantizing::Result Quantizing::run() const {
   Extents extents = x.extents;
   if (producer == Producer::kSiluMul) extents.cols /= 2;
   Result result{{form, extents}, residual ? std::optional(residual->clone()) : std::nullopt};
-  QuantizeOptions all = options;
+  ops::QuantizeVariant all = options;
   if (producer == Producer::kSiluMul) all.producer = SiluMul{};
   if (weight) {
     all.producer = RmsNorm{.weight = weight->vector_view(),

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "formats/row_operands.h"
+#include "ops/quirks.h"
 #include "support/random.h"
 
 namespace octad::test {
@@ -78,7 +79,7 @@ struct Quantizing {
   Batch x;
   Form form;
   /// The members below fill in its tensors.
-  QuantizeOptions options{};
+  ops::QuantizeVariant options{};
   Producer producer = Producer::kNone;
   std::optional<Batch> weight{};
   std::optional<Batch> residual{};
