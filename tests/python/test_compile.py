@@ -23,7 +23,8 @@ def assert_compiles(function, device, tokens, **options):
 
 
 @pytest.mark.slow
-def test_one_graph_serves_any_number_of_tokens(device):
+def test_one_graph_serves_any_number_of_tokens(fast_backend):
+    device = fast_backend.device
     model = EveryOperation(device)
 
     def step(x):

@@ -35,6 +35,15 @@ def test_a_layer_norm_centres_rows_whose_mean_dwarfs_their_spread(backend, dtype
     reference.assert_rounded(y, expected, exact_norm(x, weight, eps=0.1, bias=bias, centres=True)[1])
 
 
+@pytest.mark.parametrize("cols", [128, 9000])
+def test_a_layer_norm_takes_rows_whose_sum_overflows_float32(backend, cols):
+    if backend.device.type == "cuda":
+        pytest.skip("a GPU sums a norm's terms in float32 alone")
+    x = (torch.rand(3, cols) + 1) * 1e37
+    y = _quirks.normalize(x, None, 1e-6, centres=True)
+    reference.assert_rounded(y, *exact_norm(x, torch.ones(cols), centres=True))
+
+
 @each_width
 @pytest.mark.parametrize("centres", [False, True])
 def test_a_norm_measures_only_the_first_columns(backend, cols, centres):

@@ -63,9 +63,9 @@ print(json.dumps({
 """
 
 
-def test_first_calls_need_no_compiler_and_leave_no_trace(device, python, tmp_path):
+def test_first_calls_need_no_compiler_and_leave_no_trace(fast_backend, python, tmp_path):
     """With `-s` it also prints how long the first and the second call take, for each number of tokens."""
-    generator = torch.Generator().manual_seed(0)
+    device, generator = fast_backend.device, torch.Generator().manual_seed(0)
     weight, x = (torch.randn(rows, 128, generator=generator).to(device, torch.bfloat16) for rows in (128, 4))
     usual = octad.nn.Linear(octad.quantize(weight, "e4m3:128x128"), activations="e4m3:1x128")(x)
 
