@@ -48,6 +48,9 @@ class Decoder {
     float2 of_sums{1, 1};
   };
 
+  /// For weights that are decoded without their scales.
+  static __device__ __forceinline__ Factors unscaled_factors() { return {{1, 1}, {kFactor, kFactor}}; }
+
   /// From the exponents of the rows' largest scales. No code's value reaches 2 before its scale, so no weight
   /// overflows.
   static __device__ __forceinline__ Factors factors_for(uint32_t upper, uint32_t lower) {
@@ -101,7 +104,9 @@ class Decoder {
     }
   };
 
-  /// The operand's four registers, as mma.sync and wgmma number them.
+  /// The operand's four registers, as mma.sync and wgmma number them. Without `kScales` they are exact, and lack both
+  /// the scale and `kFactor`.
+  template <bool kScales = true>
   static __device__ __forceinline__ uint4 decode(const uint32_t* words, const Group& group) {
     uint32_t registers[4];
 #pragma unroll
@@ -110,8 +115,9 @@ class Decoder {
       const int bit = pair * bits_of(kCoding);
       const Pair values = value_of(words[bit / 16], bit % 16, own(group.zeros));
       registers[pair] = bit_cast<uint32_t>(
-          kKeepsRemainders ? __hfma2(values, own(group.scales), __hmul2_rn(values, own(group.remainders)))
-                           : __hmul2_rn(values, own(group.scales)));
+          !kScales           ? values
+          : kKeepsRemainders ? __hfma2(values, own(group.scales), __hmul2_rn(values, own(group.remainders)))
+                             : __hmul2_rn(values, own(group.scales)));
     }
     return bit_cast<uint4>(registers);
   }

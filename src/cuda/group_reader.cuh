@@ -46,12 +46,13 @@ class GroupReader {
                                             : uint2{0x3210, 0x3210};
   }
 
-  /// Starts `row` and the eighth after it with what they have for all of K.
+  /// Starts `row` and the eighth after it with what they have for all of K. `kScales` is as in `Decoder::decode`.
+  template <bool kScales = true>
   __device__ __forceinline__ void start(Rows& rows, const uint8_t* packed, int row) const {
     const auto* scales = reinterpret_cast<const float*>(packed + layout_.row_scales()) + row;
     const uint8_t* bytes = packed + layout_.row_zeros() + row;
     const uint8_t* exponents = packed + layout_.row_exponents() + row;
-    rows.factors = Codes::factors_for(exponents[0], exponents[8]);
+    rows.factors = kScales ? Codes::factors_for(exponents[0], exponents[8]) : Codes::unscaled_factors();
 #pragma unroll
     for (uint2& words : rows.scale_words) words = bit_cast<uint2>(float2{1, 1});
 #pragma unroll
@@ -66,6 +67,20 @@ class GroupReader {
 
   /// Sets the groups to those of a unit in shared memory. What units lack keeps its first value.
   __device__ __forceinline__ void read(Rows& rows, const uint8_t* unit) const {
+    load(rows, unit);
+    convert(rows);
+  }
+
+  /// As `read`, but returns the two rows' scales, which must not be E8M0, instead of rounding them.
+  __device__ __forceinline__ float2 read_apart(Rows& rows, const uint8_t* unit) const {
+    static_assert(kGroups == 1);
+    load(rows, unit);
+    if (middle_of(kCoding) != 0) rows.groups[0].set_zeros(rows.zero_bytes[0]);
+    return scales_of<false>(rows.scale_words[0]);
+  }
+
+ private:
+  __device__ __forceinline__ void load(Rows& rows, const uint8_t* unit) const {
     const auto word = [unit](uint32_t offset) { return *reinterpret_cast<const uint32_t*>(unit + offset); };
 #pragma unroll
     for (int i = 0; i < kOwnGroups; ++i) {
@@ -76,10 +91,8 @@ class GroupReader {
     for (int group = 0; group < kGroups && has_zeros(); ++group) {
       rows.zero_bytes[group] = *reinterpret_cast<const uint16_t*>(unit + zeros_offset_ + slot(group, 0));
     }
-    convert(rows);
   }
 
- private:
   __device__ __forceinline__ void convert(Rows& rows) const {
     auto& groups = rows.groups;
     if constexpr (kGroups == 1) {
@@ -119,12 +132,13 @@ class GroupReader {
                                        bits_of(kCoding) == 8 ? layout_.group_slots : gpu_fragments::kUnitRows);
   }
 
+  template <bool kMayBePowers = true>
   __device__ __forceinline__ float2 scales_of(uint2 words) const {
     const uint2 bits{permute(words.x, selectors_.x), permute(words.y, selectors_.y)};
     const bool has_codes = kCoding == Coding::kE2M1 && dtype_ == DType::kE4M3;
     const float2 halves = widen_pair<DType::kFloat16>(has_codes ? halves_from_codes(bits.x) : bits.x);
     const float2 powers{widen_e8m0(bits.x >> 1), widen_e8m0(bits.y >> 1)};
-    const float2 floats = dtype_ == DType::kUInt8 ? powers : bit_cast<float2>(bits);
+    const float2 floats = kMayBePowers && dtype_ == DType::kUInt8 ? powers : bit_cast<float2>(bits);
     return has_codes || dtype_ == DType::kFloat16 ? halves : floats;
   }
 

@@ -24,9 +24,9 @@ bool has_scattered_scales(const GroupedProduct& product, const sm90::Plan& plan)
 
 // The entry points' own bundles, for rows that the caller has grouped.
 struct ListedCall {
-  ListedCall(int device, const GroupedProduct& product, void* workspace)
+  ListedCall(int device, const GroupedProduct& product, const Context& context, void* workspace)
       : arena(workspace),
-        call(device, product, arena),
+        call(device, product, context.batch_invariant, arena),
         bundles(call.take_bundles(arena)),
         run_starts(arena.take<int>(product.groups.grouping == Grouping::kIds ? (product.out.rows + 1) * 4 : 0)) {}
 
@@ -38,14 +38,14 @@ struct ListedCall {
 
 }  // namespace
 
-GroupedCall::GroupedCall(int device, const GroupedProduct& product, Arena& arena)
+GroupedCall::GroupedCall(int device, const GroupedProduct& product, bool batch_invariant, Arena& arena)
     : device_(properties(device)),
       product_(product),
       ready_(product),
       why_sm80_(uses_sm90(device_) ? sm90::obstacle(product) : "the kernel family is sm80") {
   const Spread spread = Spread::of(product.groups);
   if (why_sm80_.empty()) {
-    plan_ = sm90::choose_grouped_plan(sm90::problem_of(product), spread, device_);
+    plan_ = sm90::choose_grouped_plan(sm90::problem_of(product, batch_invariant), spread, device_);
   } else if (sm80::obstacle(product).empty()) {
     instance_ = sm80::choose_grouped_instance(sm80::operands_of(product), spread);
   }
@@ -88,20 +88,20 @@ std::string GroupedCall::explain() const {
          "; mma.sync, because " + std::string(why_sm80_);
 }
 
-size_t matmul_workspace_bytes(int device, const GroupedProduct& product, const Context& /*context*/) {
-  return ListedCall(device, product, nullptr).arena.used_bytes();
+size_t matmul_workspace_bytes(int device, const GroupedProduct& product, const Context& context) {
+  return ListedCall(device, product, context, nullptr).arena.used_bytes();
 }
 
 void matmul(int device, const GroupedProduct& product, const Context& context) {
-  const ListedCall listed(device, product, context.workspace);
+  const ListedCall listed(device, product, context, context.workspace);
   const DeviceGuard guard(device);
   const Queue queue = queue_of(device, context);
   launch_list_bundles(product.groups, listed.bundles, listed.run_starts, queue);
   listed.call.run(listed.bundles, false, queue);
 }
 
-std::string explain_matmul(int device, const GroupedProduct& product, const Context& /*context*/) {
-  return ListedCall(device, product, nullptr).call.explain();
+std::string explain_matmul(int device, const GroupedProduct& product, const Context& context) {
+  return ListedCall(device, product, context, nullptr).call.explain();
 }
 
 }  // namespace octad::cuda

@@ -15,7 +15,7 @@ namespace octad::cuda {
 class GroupedCall {
  public:
   /// Takes from `arena` what it needs but for the bundles. `product` must outlive it.
-  GroupedCall(int device, const GroupedProduct& product, Arena& arena);
+  GroupedCall(int device, const GroupedProduct& product, bool batch_invariant, Arena& arena);
 
   /// Of the bundles that `run` needs.
   [[nodiscard]] int height() const;

@@ -35,14 +35,14 @@ GroupedProduct product_of(int device, const ExpertLayer& layer, const ExpertProj
 // The buffers and kernels of a call. It refers to itself, so it stays where it is made.
 class Pipeline {
  public:
-  Pipeline(int device, const ExpertLayer& layer, void* workspace)
+  Pipeline(int device, const ExpertLayer& layer, const Context& context, void* workspace)
       : layer_(layer),
         arena_(workspace),
         sorting_{layer.routing, arena_.take<int>(layer.routing.tokens() * layer.routing.top_k() * 4)},
         down_(product_of(device, layer, layer.down, sorting_, arena_)),
         gate_up_(take_overlaid_buffers(device)),
-        first_(device, gate_up_, arena_),
-        second_(device, down_, arena_),
+        first_(device, gate_up_, context.batch_invariant, arena_),
+        second_(device, down_, context.batch_invariant, arena_),
         first_bundles_(first_.take_bundles(arena_)),
         second_bundles_(second_.height() == first_.height() ? first_bundles_ : second_.take_bundles(arena_)) {}
   Pipeline(const Pipeline&) = delete;
@@ -90,18 +90,18 @@ class Pipeline {
 
 }  // namespace
 
-size_t experts_workspace_bytes(int device, const ExpertLayer& layer, const Context& /*context*/) {
-  return Pipeline(device, layer, nullptr).workspace_bytes();
+size_t experts_workspace_bytes(int device, const ExpertLayer& layer, const Context& context) {
+  return Pipeline(device, layer, context, nullptr).workspace_bytes();
 }
 
 void experts(int device, const ExpertLayer& layer, const Context& context) {
-  const Pipeline pipeline(device, layer, context.workspace);
+  const Pipeline pipeline(device, layer, context, context.workspace);
   const DeviceGuard guard(device);
   pipeline.run(queue_of(device, context));
 }
 
-std::string explain_experts(int device, const ExpertLayer& layer, const Context& /*context*/) {
-  return Pipeline(device, layer, nullptr).explain();
+std::string explain_experts(int device, const ExpertLayer& layer, const Context& context) {
+  return Pipeline(device, layer, context, nullptr).explain();
 }
 
 }  // namespace octad::cuda

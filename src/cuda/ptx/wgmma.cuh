@@ -56,7 +56,7 @@ namespace octad::cuda::ptx {
   OCTAD_DEFINE_WGMMA_OF(N, float, "+f", "f32.e4m3.e4m3", ", 1, 1")    \
   OCTAD_DEFINE_WGMMA_OF(N, int, "+r", "s32.s8.s8", "")
 
-/// `d += a @ b.T` over 16 terms. `a_numbers` follow those of `d`.
+/// `d = a @ b.T`, or `d += a @ b.T`, over 16 terms. `a_numbers` follow those of `d`.
 #define OCTAD_WGMMA_16_BIT(N, type, a_numbers)                                                             \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"                                                   \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                             \
@@ -65,9 +65,8 @@ namespace octad::cuda::ptx {
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w))
 #define OCTAD_DEFINE_WGMMA_16_BIT(N, a_numbers)                                                            \
   template <DType kType>                                                                                   \
-  __device__ __forceinline__ void wgmma(float (&d)[(N) / 2], const uint4& a, uint64_t b) {                 \
+  __device__ __forceinline__ void wgmma(float (&d)[(N) / 2], const uint4& a, uint64_t b, int accumulate) { \
     int unused = 0;                                                                                        \
-    int accumulate = 1;                                                                                    \
     if constexpr (kType == DType::kFloat16) {                                                              \
       OCTAD_WGMMA_16_BIT(N, "f16", a_numbers);                                                             \
     } else {                                                                                               \
@@ -140,14 +139,17 @@ __device__ __forceinline__ void start_product(Sum (&d)[kRegisters], uint32_t a_h
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Starts `d += a @ b.T` over the 64 terms of a 16-bit tile. `a` must keep its values until the product has finished.
-template <DType kType, int kRegisters>
+/// Starts `d += a @ b.T`, or without `kAdds` `d = a @ b.T`, over the 64 terms of a 16-bit tile. `a` must keep its
+/// values until the product has finished.
+template <DType kType, bool kAdds = true, int kRegisters>
 __device__ __forceinline__ void add_product(float (&d)[kRegisters], uint4 (&a)[4], uint32_t b_handle) {
 #pragma unroll
   for (uint4& step : a) asm volatile("" : "+r"(step.x), "+r"(step.y), "+r"(step.z), "+r"(step.w));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (uint32_t step = 0; step < 4; ++step) wgmma<kType>(d, a[step], descriptor(b_handle + 2 * step));
+  for (uint32_t step = 0; step < 4; ++step) {
+    wgmma<kType>(d, a[step], descriptor(b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -161,13 +163,13 @@ __device__ __forceinline__ void wait_for_products() {
 template <int kRegisters>
 __device__ __forceinline__ void claim(float (&d)[kRegisters]) {
 #pragma unroll
-  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kRegisters; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 template <int kRegisters>
 __device__ __forceinline__ void claim(int (&d)[kRegisters]) {
 #pragma unroll
-  for (int& value : d) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kRegisters; ++i) asm volatile("" : "+r"(d[i])::"memory");
 }
 
 template <int kRegisters>

@@ -25,9 +25,10 @@ class Estimate {
         costs_(costs),
         is_decode_(plan.tile().family == Family::kDecode),
         is_weight_only_(is_decoding(plan.summing)),
-        own_(is_decode_        ? costs.decode
-             : is_weight_only_ ? costs.weight_only
-                               : costs.tiled),
+        own_(is_decode_                  ? costs.decode
+             : scales_sums(plan.summing) ? costs.scaling
+             : is_weight_only_           ? costs.weight_only
+                                         : costs.tiled),
         is_fused_(!plan.stages_input && problem.input == Input::kFusableFloats),
         has_room_(plan.blocks_per_sm(device) > 1),
         resident_(device.resident_clusters.at(plan.cluster_blocks()) * plan.cluster_blocks()),
@@ -73,10 +74,7 @@ class Estimate {
     }
     if (is_weight_only_) {
       const double rows = plan_.tile().rows / double{kBlockSize};
-      const double decoding =
-          own_.step_extra * (plan_.summing == Summing::kDecodingUInt4 || plan_.summing == Summing::kMxCodes
-                                 ? 1
-                                 : costs_.other_decoding_factor);
+      const double decoding = own_.step_extra * decoding_factor();
       const double multiplying = tokens / double{kBlockSize} * own_.step_per_128x128;
       // Not std::hypot, which alone would make the library need glibc 2.35.
       return own_.step + rows * std::sqrt(multiplying * multiplying + decoding * decoding);
@@ -91,6 +89,16 @@ class Estimate {
     return (own_.step + tile_share_ * own_.step_per_128x128) * shape_factor * summing_factor() +
            layout.weight_scales() * layout.strips_per_group() * costs_.step_per_weight_scale +
            scattered * own_.step_extra;
+  }
+
+  [[nodiscard]] double decoding_factor() const {
+    switch (plan_.summing) {
+      case Summing::kScalingUInt4:
+      case Summing::kScalingUInt8:
+      case Summing::kDecodingUInt4:
+      case Summing::kMxCodes: return 1;
+      default: return costs_.other_decoding_factor;
+    }
   }
 
   [[nodiscard]] double summing_factor() const {

@@ -78,6 +78,13 @@ struct Costs {
                           0.384, 0.00317, 2.36,
                           2.13, 0.241, 0.978, 0.0904, 0.229, 1.54, 0.179,
                           0.577, 0.185, 0.913, 0.376, 1.4, 0.37, 0.0409};
+  /// Of weight-only kernels that scale their sums.
+  FamilyCosts scaling{0.038, 0.488, 1.18, 0.17, 1.74, 0.117,
+                      0.16, 0.858, 0.301,
+                      0.558, 0.767, 3.17,
+                      0.384, 0.00317, 2.36,
+                      2.13, 0.241, 0.978, 0.0904, 0.229, 1.54, 0.179,
+                      0.577, 0.185, 0.913, 0.376, 1.4, 0.37, 0.0409};
   // clang-format on
   double memory_time_factor = 0.941;
   double step_of_two_strips_factor = 1.08;
@@ -110,7 +117,7 @@ struct Costs {
   double step_of_int8_throughout_factor = 0.911;
   double step_of_int8_factor = 1.14;
   double step_of_fine_factor = 2.96;
-  /// Decoding, over that of int4 in groups of 128.
+  /// Decoding, over that of integers in groups of 128 or more.
   double other_decoding_factor = 1.4;
   /// A product that keeps MXFP8 codes does best with few splits, and with room for the next call's blocks.
   double mx_codes_per_split = 0.415;

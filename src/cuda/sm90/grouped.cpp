@@ -46,9 +46,9 @@ std::string_view obstacle(const GroupedProduct& product) {
   return is_tall_matrix ? "" : "TMA needs contiguous weight rows, evenly spaced at multiples of 16 bytes";
 }
 
-Problem problem_of(const GroupedProduct& product) {
-  if (product.w.is_weight_only) return problem_of(weight_only_form(product), true);
-  if (!has_float_weights(product)) return problem_of(dense_form(product), true);
+Problem problem_of(const GroupedProduct& product, bool batch_invariant) {
+  if (product.w.is_weight_only) return problem_of(weight_only_form(product), batch_invariant);
+  if (!has_float_weights(product)) return problem_of(dense_form(product), batch_invariant);
   return {.n = static_cast<int>(product.w.n()),
           .k = static_cast<int>(product.w.k() * 2),
           .summing = product.a.values.dtype == DType::kFloat16 ? Summing::kFloat16 : Summing::kBFloat16};

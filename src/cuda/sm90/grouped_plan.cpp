@@ -70,9 +70,8 @@ std::vector<Plan> legal_grouped_plans(const Problem& problem, const Spread& spre
   };
   for (int instance = 0; instance < static_cast<int>(kGroupedTiles.size()); ++instance) {
     const Tile& tile = kGroupedTiles.at(instance);
-    if (!tile.has(problem.summing)) continue;
-    Plan plan = blank_plan(instance, tile.rows, false, problem);
-    plan.is_grouped = true;
+    if (!tile.takes(problem.summing)) continue;
+    Plan plan = blank_plan(instance, tile.rows, false, problem, true);
     plan.band_tokens = band_tokens(problem, spread, tile);
     if (tile.family == Family::kDecode) {
       if (const std::optional<Plan> found = decode_plan(plan, problem, spread, device)) plans.push_back(*found);

@@ -42,7 +42,7 @@ void run(const WeightOnlyProduct& product, const Plan& plan, const Context& cont
 
 /// These take activations that TMA can address, in the order of any packed columns.
 std::string_view obstacle(const GroupedProduct& product);
-Problem problem_of(const GroupedProduct& product);
+Problem problem_of(const GroupedProduct& product, bool batch_invariant);
 /// The bundles are as high as the plan's tile. `are_listed_early` is as in `Experts` (params.h).
 void run(const GroupedProduct& product, const Plan& plan, const Bundles& bundles, bool are_listed_early, void* stream);
 

@@ -188,16 +188,17 @@ int blocks_by_registers(const Plan& plan) {
   return kRegistersPerSm / resources.threads / resources.registers;
 }
 
-Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem) {
+Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem, bool is_grouped) {
   // A band's activations must stay in L2 beside the weights that pass through.
   const int64_t token_bytes = int64_t{problem.k} * (is_decoding(problem.summing) ? 2 : 1);
   return {.instance = instance,
           .rows = rows,
           .stages_input = stages_input,
-          .summing = problem.summing,
+          .summing = tile_of(instance, is_grouped).summing_for(problem.summing),
           .has_final_scales = problem.has_final_scales,
           .row_bytes = problem.row_bytes,
-          .band_tokens = token_bytes > 8192 ? 1024 : 2048};
+          .band_tokens = token_bytes > 8192 ? 1024 : 2048,
+          .is_grouped = is_grouped};
 }
 
 bool fit_stages(Plan& plan, int useful, int blocks_per_sm, const DeviceProperties& device) {
@@ -227,7 +228,7 @@ int64_t count_tiles(const Problem& problem, const Plan& plan) {
 std::vector<Plan> legal_plans(const Problem& problem, const DeviceProperties& device) {
   std::vector<Plan> plans;
   for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {
-    if (!kTiles.at(instance).has(problem.summing)) continue;
+    if (!kTiles.at(instance).takes(problem.summing)) continue;
     if (is_decoding(problem.summing)) {
       add_weight_only_plans(plans, instance, problem, device);
       continue;

@@ -32,6 +32,7 @@ struct Problem {
   /// The output is 16-bit and TMA can address it.
   bool has_tma_output = false;
   bool batch_invariant = false;
+  /// `Tile::summing_for` gives a plan's.
   Summing summing = Summing::kE4M3;
   /// An operand has scales that do not change along K.
   bool has_final_scales = false;
@@ -59,8 +60,8 @@ struct Plan {
   /// A kernel ahead of the product writes the activations to the workspace; only the scales of those with scattered
   /// ones.
   bool stages_input = false;
-  /// The problem's.
   Summing summing = Summing::kE4M3;
+  /// The problem's.
   bool has_final_scales = false;
   int row_bytes = kBlockSize;
   /// Or else the sum over K stores the output, or in a grouped product each warp its own.
@@ -83,7 +84,7 @@ struct Plan {
 };
 
 /// A plan for the problem, with the choices about blocks and stages still to be made.
-Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem);
+Plan blank_plan(int instance, int rows, bool stages_input, const Problem& problem, bool is_grouped = false);
 int blocks_by_registers(const Plan& plan);
 /// Gives the plan as many stages as are useful and fit in its share of an SM. False if that is too few.
 bool fit_stages(Plan& plan, int useful, int blocks_per_sm, const DeviceProperties& device);

@@ -36,6 +36,10 @@ enum class Summing : uint8_t {
   /// Only at the end. Both operands are 16-bit floats without scales, so a stage has 64 terms.
   kFloat16,
   kBFloat16,
+  /// A few 16-bit tokens by weights that are decoded without their scales: every 128 terms, under a scale for each row.
+  kScalingUInt4,
+  kScalingUInt8,
+  kScalingE4M3,
   /// 16-bit floats, whose sums are float32 throughout. The first has at most one group of weights in 128 terms.
   kDecodingUInt4,
   kDecodingUInt4Finely,
@@ -57,10 +61,24 @@ OCTAD_INLINE constexpr bool is_unscaled(Summing summing) {
 OCTAD_INLINE constexpr bool sums_throughout(Summing summing) {
   return summing == Summing::kInt8Throughout || is_unscaled(summing);
 }
-OCTAD_INLINE constexpr bool is_decoding(Summing summing) { return summing >= Summing::kDecodingUInt4; }
+OCTAD_INLINE constexpr bool is_decoding(Summing summing) { return summing >= Summing::kScalingUInt4; }
+OCTAD_INLINE constexpr bool scales_sums(Summing summing) {
+  return is_decoding(summing) && summing < Summing::kDecodingUInt4;
+}
 OCTAD_INLINE constexpr bool is_mx(Summing summing) { return summing >= Summing::kDecodingMx; }
 
-OCTAD_INLINE constexpr Coding coding_of(Summing decoding) {
+/// The way that takes the same weights, and multiplies each by its scale.
+OCTAD_INLINE constexpr Summing scaling_weights(Summing summing) {
+  switch (summing) {
+    case Summing::kScalingUInt4: return Summing::kDecodingUInt4;
+    case Summing::kScalingUInt8: return Summing::kDecodingUInt8;
+    case Summing::kScalingE4M3: return Summing::kDecodingE4M3;
+    default: return summing;
+  }
+}
+
+OCTAD_INLINE constexpr Coding coding_of(Summing summing) {
+  const Summing decoding = scaling_weights(summing);
   return decoding == Summing::kDecodingUInt8                     ? Coding::kUInt8
          : decoding == Summing::kDecodingE4M3 || is_mx(decoding) ? Coding::kE4M3
          : decoding == Summing::kDecodingE2M1                    ? Coding::kE2M1
@@ -69,7 +87,8 @@ OCTAD_INLINE constexpr Coding coding_of(Summing decoding) {
 
 /// The most that a lane meets.
 OCTAD_INLINE constexpr int groups_per_stage(Summing decoding) {
-  return decoding == Summing::kDecodingUInt4 || is_mx(decoding) ? 1 : decoding == Summing::kDecodingE2M1 ? 8 : 4;
+  if (decoding <= Summing::kDecodingUInt4 || is_mx(decoding)) return 1;
+  return decoding == Summing::kDecodingE2M1 ? 8 : 4;
 }
 
 /// What the tensor cores add up in, and what the main loop does.
@@ -94,8 +113,16 @@ struct Tile {
   /// Is compiled only for packed codes of this width; 0 for any.
   int code_bits = 0;
 
+  /// What it does for a problem that allows `summing`. With more tokens, a lane has as many sums as weights.
+  [[nodiscard]] constexpr Summing summing_for(Summing summing) const {
+    return tokens <= 32 ? summing : scaling_weights(summing);
+  }
+
+  [[nodiscard]] constexpr bool takes(Summing summing) const { return has(summing_for(summing)); }
+
   [[nodiscard]] constexpr bool has(Summing summing) const {
     if (is_unscaled(summing)) return takes_floats;
+    if (summing != summing_for(summing)) return false;
     if (code_bits != 0 && bits_of(coding_of(summing)) != code_bits) return false;
     return is_decoding(summing) == (family == Family::kWeightOnly) && summing <= last_summing;
   }
@@ -118,7 +145,7 @@ constexpr std::array kTiles = [] {
 
       {kTiled, 128, 192, kE4M3, true}, {kTiled, 256, 128, kE4M3, true},
 
-      {kWeightOnly, 8, 128, kDecodingUInt4}, {kWeightOnly, 16, 128, kMxCodes},
+      {kWeightOnly, 8, 128, kScalingUInt4}, {kWeightOnly, 16, 128, kMxCodes},
       {kWeightOnly, 32, 128, kDecodingUInt4}, {kWeightOnly, 64, 128, kDecodingMx},
       {kWeightOnly, 128, 128, kDecodingMx},
       {kWeightOnly, 64, 256, kDecodingUInt4}, {kWeightOnly, 128, 256, kDecodingMx},

@@ -41,7 +41,8 @@ TEST(GroupedPlan, EveryProblemHasOneThatFitsAndEveryTileIsChosen) {
     const DeviceProperties device = std::array{kH100, test::kH20, test::kSlice}.at(i % 3);
     const sm90::Problem problem = random_problem(random);
     const sm90::Plan plan = choose_grouped_plan(problem, random_spread(random), device);
-    ASSERT_TRUE(plan.tile().has(problem.summing));
+    ASSERT_TRUE(plan.tile().has(plan.summing));
+    ASSERT_EQ(scaling_weights(plan.summing), scaling_weights(problem.summing));
     ASSERT_EQ(plan.splits, 1);
     ASSERT_GE(plan.stages, 3);
     ASSERT_LE(plan.shared_bytes(), 227 * 1024);

@@ -36,7 +36,7 @@ GroupedProduct grouped(const WeightOnlyProduct& p) {
       {p.a, {}}, 0, shared_by_experts({.grouped = p.w, .order = p.order, .is_weight_only = true}, p.bias), {}, p.out};
 }
 
-// Each kernel is right, and the tiles of a family give the same bits.
+// Each kernel is right, and in batch-invariant mode the tiles of a family give the same bits.
 void check_every_kernel(const GpuResult& result, GroupedProduct product) {
   const auto rows = static_cast<int>(product.out.rows);
   std::vector<int> offsets{0};
@@ -68,10 +68,16 @@ void check_every_kernel(const GpuResult& result, GroupedProduct product) {
   device.resident_clusters = {0, 3, 2};
   if (cuda::uses_sm90(device)) {
     ASSERT_EQ(sm90::obstacle(product), "");
-    for (const sm90::Plan& plan : legal_grouped_plans(sm90::problem_of(product), spread, device)) {
+    const auto check_plan = [&](const sm90::Plan& plan) {
       SCOPED_TRACE(describe(plan));
       check(plan.tile().tokens,
             [&](const cuda::Bundles& bundles) { sm90::run(product, plan, bundles, false, nullptr); });
+    };
+    for (const sm90::Plan& plan : legal_grouped_plans(sm90::problem_of(product, true), spread, device))
+      check_plan(plan);
+    for (const sm90::Plan& plan : legal_grouped_plans(sm90::problem_of(product, false), spread, device)) {
+      first.clear();
+      if (scales_sums(plan.summing)) check_plan(plan);
     }
   }
   first.clear();
@@ -122,13 +128,16 @@ const WeightOnlyCase kWeightOnlyCases[] = {{kRows, 264, 528, kBF16, kBF16, kUInt
                                            {kRows, 136, 272, kFP16, kBF16, kUInt8, kWholeExtent, kFP32, false, true},
                                            {kRows, 136, 272, kBF16, kBF16, kE4M3, 32, kE8M0},
                                            {kRows, 136, 272, kFP16, kFP16, kE4M3, 128, kFP32},
+                                           {kRows, 136, 272, kBF16, kBF16, kUInt8, 128, kFP16, true},
+                                           {kRows, 136, 272, kBF16, kBF16, kE4M3, kWholeExtent, kFP32},
                                            {kRows, 264, 272, kBF16, kBF16, kE2M1, 32, kE8M0, false, true},
                                            {kRows, 136, 272, kFP16, kFP16, kE2M1, 16, kCodes}};
 
 // Few enough for a race detector.
 const ProductCase kSmallCodeCases[] = {{90, 136, 272, kCodes, true, kBF16},
                                        {90, 8, 272, kCodes, false, kBF16, {kInt8, kPerRow, kPerRow}}};
-const WeightOnlyCase kSmallWeightOnlyCases[] = {{90, 8, 272, kBF16, kBF16, kE2M1, 32, kE8M0}};
+const WeightOnlyCase kSmallWeightOnlyCases[] = {{90, 8, 272, kBF16, kBF16, kE2M1, 32, kE8M0},
+                                                {90, 8, 272, kBF16, kBF16, kUInt4, 128, kFP32, true}};
 
 const auto kName = [](const auto& each) { return name(each.param); };
 

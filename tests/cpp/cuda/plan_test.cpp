@@ -20,12 +20,14 @@ using test::kSlice;
 // What a process may get of a shared GPU.
 constexpr DeviceProperties kWithoutClusters{90, 4, 233472, 3352320, {0, 4}};
 
+constexpr int kSummings = static_cast<int>(Summing::kMxCodes) + 1;
+
 Problem layer(int m, int n, int k) { return {m, n, k, Input::kFusableFloats, true, true, false}; }
 
 Problem random_problem(test::Random& random) {
   const auto extent = [&](int bits) { return 1 + random.below(1 << (1 + random.below(bits))); };
   const int n = extent(16);
-  auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(14));
+  auto summing = static_cast<Summing>(random.below(2) == 0 ? 0 : random.below(kSummings));
   // Only grouped products have unscaled operands.
   if (is_unscaled(summing)) summing = Summing::kE4M3;
   const auto input = static_cast<Input>(random.below(4));
@@ -63,7 +65,8 @@ void expect_covers(const Plan& plan, const Problem& problem) {
   EXPECT_TRUE(plan.is_persistent || plan.blocks >= tiles * plan.splits);
   EXPECT_LE(plan.splits, ceil_div(problem.k, 128));
   EXPECT_TRUE(plan.splits == 1 || !problem.batch_invariant || problem.summing == Summing::kInt8Throughout);
-  EXPECT_TRUE(plan.tile().has(problem.summing));
+  EXPECT_TRUE(plan.tile().has(plan.summing));
+  EXPECT_TRUE(plan.summing == problem.summing || plan.summing == scaling_weights(problem.summing));
   if (plan.tile().rolls) {
     const int left = problem.k / 128 - plan.head_blocks;
     EXPECT_TRUE(plan.head_tokens == problem.m || plan.head_tokens % plan.tile().tokens == 0);
@@ -139,7 +142,7 @@ Problem random_layer(test::Random& random, Summing summing) {
   Problem problem = layer(1 + random.below(1 << (1 + random.below(summing == Summing::kMxCodes ? 5 : 13))),
                           256 * (1 + random.below(32 << random.below(3))), 512 * (1 + random.below(32)));
   problem.summing = summing;
-  problem.batch_invariant = summing != Summing::kMxCodes && random.below(4) == 0;
+  problem.batch_invariant = summing != Summing::kMxCodes && !scales_sums(summing) && random.below(4) == 0;
   problem.has_final_scales = summing == Summing::kInt8Throughout;
   if (summing != Summing::kE4M3) problem.input = is_decoding(summing) ? Input::kCodes : Input::kStaged;
   if (is_decoding(summing)) {
@@ -152,7 +155,7 @@ Problem random_layer(test::Random& random, Summing summing) {
 // A tile is compiled once for each way of summing that it has.
 TEST(HopperPlan, EveryCompiledKernelIsChosenForSomeLayer) {
   test::Random random;
-  for (int index = 0; index <= static_cast<int>(Summing::kMxCodes); ++index) {
+  for (int index = 0; index < kSummings; ++index) {
     const auto summing = static_cast<Summing>(index);
     std::set<int> unchosen;
     for (int instance = 0; instance < static_cast<int>(kTiles.size()); ++instance) {

@@ -18,8 +18,10 @@ class EveryWeightOnlyPlan : public HopperTest<Case> {};
 
 TEST_P(EveryWeightOnlyPlan, IsRightAndWithoutASplitGivesTheSameBits) {
   const GpuWeightOnly operands(GetParam().product);
-  check_every_plan(operands, cuda::sm90::problem_of(operands.product(), false),
-                   [&](const cuda::sm90::Plan& plan) { cuda::sm90::run(operands.product(), plan, {}); });
+  for (const bool batch_invariant : {false, true}) {
+    check_every_plan(operands, cuda::sm90::problem_of(operands.product(), batch_invariant),
+                     [&](const cuda::sm90::Plan& plan) { cuda::sm90::run(operands.product(), plan, {}); });
+  }
 }
 
 using enum Coding;
@@ -42,6 +44,12 @@ const Case kCases[] = {{{1, 264, 4624, kBF16, kBF16, kUInt4, 128, kFP32, true}},
                        {{130, 264, 400, kFP16, kFP32, kE2M1, 16, DType::kE4M3, false, true}},
                        {{9, 136, 400, kFP16, kFP32, kE4M3, 64, kFP32, false, false, 30}},
                        {{70, 264, 272, kFP16, kFP32, kUInt4, 128, kBF16, true, false, -30}},
+                       {{24, 136, 656, kFP16, kFP16, kUInt4, 128, kBF16, true, true}, 1},
+                       {{17, 264, 528, kBF16, kBF16, kUInt8, 128, kFP16, true}, 1},
+                       {{31, 136, 400, kFP16, kFP32, kUInt8, 128, kFP32, true}},
+                       {{2, 264, 1040, kBF16, kFP32, kE4M3, 128, kBF16}},
+                       {{8, 136, 400, kFP16, kFP32, kUInt4, 128, kFP32, true, false, 30}},
+                       {{4, 136, 400, kBF16, kFP32, kUInt4, 128, kE8M0, true}},
                        {{24, 8, 16, kBF16, kBF16, kE2M1, 16, DType::kE4M3}}};
 
 // Few enough for a race detector.

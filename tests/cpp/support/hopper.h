@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ class HopperTest : public testing::TestWithParam<Case> {
     if (!has_gpu() || !cuda::uses_sm90(cuda::properties(0))) GTEST_SKIP() << "needs a Hopper GPU";
   }
 
-  /// Each is right, and all that split no sum of floats give the same bits.
+  /// Each is right, and all that sum in one way and split no sum of floats give the same bits.
   template <class Run>
   void check_every_plan(const GpuResult& result, const cuda::sm90::Problem& problem, const Run& run) const {
     cuda::DeviceProperties device = cuda::properties(0);
@@ -31,16 +32,17 @@ class HopperTest : public testing::TestWithParam<Case> {
     }
     const std::vector<cuda::sm90::Plan> plans = legal_plans(problem, device);
     ASSERT_FALSE(plans.empty());
-    std::vector<uint8_t> unsplit;
+    std::map<cuda::sm90::Summing, std::vector<uint8_t>> unsplit;
     for (const cuda::sm90::Plan& plan : plans) {
       SCOPED_TRACE(describe(plan) + (plan.stages_input ? ", staged" : ""));
       result.out().poison();
       run(plan);
       ASSERT_TRUE(result.is_solved());
       if (plan.splits > 1 && plan.summing != cuda::sm90::Summing::kInt8Throughout) continue;
-      if (unsplit.empty()) unsplit = result.out().host.buffer.bytes();
-      ASSERT_TRUE(unsplit == result.out().host.buffer.bytes());
+      const std::vector<uint8_t> bytes = result.out().host.buffer.bytes();
+      ASSERT_TRUE(unsplit.try_emplace(plan.summing, bytes).first->second == bytes);
     }
+    EXPECT_TRUE(!problem.batch_invariant || unsplit.size() == 1);
   }
 };
 

@@ -5,10 +5,10 @@
 //
 //   last warpgroup   gives up its registers; one thread streams the weights, from before the kernel ahead has ended,
 //                    and one the tokens
-//   the others       each take one or two strips of 64 rows (multiplier.cuh)
+//   the others       each take one or two strips of 64 rows (multiplier.cuh, or scaling.cuh for a few tokens)
 //
-// Either the blocks of a cluster split K for one tile, or a block walks over tiles and TMA stores them. Every sum is
-// made in the same order whatever the tile, so only a split changes the bits.
+// Either the blocks of a cluster split K for one tile, or a block walks over tiles and TMA stores them. Under one
+// `Summing` every sum is made in the same order whatever the tile, so only a split changes the bits.
 //
 // mx.cuh and mx_codes.cuh have the producers and multipliers for MXFP8 weights that are not packed.
 #pragma once
@@ -22,14 +22,17 @@
 #include "cuda/sm90/weight_only/multiplier.cuh"
 #include "cuda/sm90/weight_only/mx.cuh"
 #include "cuda/sm90/weight_only/mx_codes.cuh"
+#include "cuda/sm90/weight_only/scaling.cuh"
 
 namespace octad::cuda::sm90 {
 
 constexpr int kDecodingWarps = WeightOnlyLayout::kConsumerThreads / 32;
 
 template <class S>
+using PackedMultiplier = std::conditional_t<S::kScalesSums, ScalingMultiplier<S>, DecodingMultiplier<S>>;
+template <class S>
 using MultiplierOf = std::conditional_t<S::kKeepsCodes, MxCodesMultiplier<S>,
-                                        std::conditional_t<S::kIsMx, MxMultiplier<S>, DecodingMultiplier<S>>>;
+                                        std::conditional_t<S::kIsMx, MxMultiplier<S>, PackedMultiplier<S>>>;
 
 /// Lays a warp's 16 rows of a strip out in its box, which has a row of 128 swizzled bytes for each token.
 template <DType kType, int kRegisters>
@@ -203,6 +206,9 @@ template <DType kType, bool kIsGrouped>
 Kernel weight_only_kernel(int instance, Summing summing) {
   using enum Summing;
   switch (summing) {
+    case kScalingUInt4: return look_up<WeightOnlyInstances<kScalingUInt4, kType, kIsGrouped>>(instance);
+    case kScalingUInt8: return look_up<WeightOnlyInstances<kScalingUInt8, kType, kIsGrouped>>(instance);
+    case kScalingE4M3: return look_up<WeightOnlyInstances<kScalingE4M3, kType, kIsGrouped>>(instance);
     case kDecodingUInt4: return look_up<WeightOnlyInstances<kDecodingUInt4, kType, kIsGrouped>>(instance);
     case kDecodingUInt4Finely: return look_up<WeightOnlyInstances<kDecodingUInt4Finely, kType, kIsGrouped>>(instance);
     case kDecodingUInt8: return look_up<WeightOnlyInstances<kDecodingUInt8, kType, kIsGrouped>>(instance);

@@ -5,12 +5,15 @@
 namespace octad::cuda::sm90 {
 namespace {
 
-Summing summing_of(const GroupedWeights& w) {
+Summing summing_of(const GroupedWeights& w, bool batch_invariant) {
+  using enum Summing;
+  const bool is_coarse = w.group_cols >= kBlockSize;
+  const bool may_scale_sums = is_coarse && !batch_invariant && w.scale_dtype != DType::kUInt8;
   switch (w.coding) {
-    case Coding::kUInt4: return w.group_cols >= kBlockSize ? Summing::kDecodingUInt4 : Summing::kDecodingUInt4Finely;
-    case Coding::kUInt8: return Summing::kDecodingUInt8;
-    case Coding::kE4M3: return Summing::kDecodingE4M3;
-    default: return Summing::kDecodingE2M1;
+    case Coding::kUInt4: return may_scale_sums ? kScalingUInt4 : is_coarse ? kDecodingUInt4 : kDecodingUInt4Finely;
+    case Coding::kUInt8: return may_scale_sums ? kScalingUInt8 : kDecodingUInt8;
+    case Coding::kE4M3: return may_scale_sums ? kScalingE4M3 : kDecodingE4M3;
+    default: return kDecodingE2M1;
   }
 }
 
@@ -23,7 +26,7 @@ Problem problem_of(const WeightOnlyProduct& product, bool batch_invariant) {
           .has_packed_weights = true,
           .has_tma_output = has_tma_output(product.out),
           .batch_invariant = batch_invariant,
-          .summing = summing_of(product.w),
+          .summing = summing_of(product.w, batch_invariant),
           .row_bytes = gpu_fragments::Layout(product.w).unit_bytes / gpu_fragments::kUnitRows};
 }
 

@@ -22,6 +22,7 @@ struct DecodingShape {
   static constexpr bool kIsGrouped = kGrouped;
   static constexpr Coding kCoding = coding_of(kSumming);
   static constexpr int kGroups = groups_per_stage(kSumming);
+  static constexpr bool kScalesSums = scales_sums(kSumming);
   static constexpr bool kKeepsCodes = kSumming == Summing::kMxCodes;
   static constexpr bool kIsMx = kSumming == Summing::kDecodingMx;
   static OCTAD_INLINE constexpr WeightOnlyLayout layout() { return {kTokens, kRows, kGroups}; }
@@ -71,27 +72,73 @@ __device__ __forceinline__ void multiply_stages(Weights& weights, typename S::Su
   for (auto& strip : sums) ptx::claim(strip);
 }
 
-/// For packed weights.
+template <int kSums>
+__device__ __forceinline__ void scale_rows(float (&sums)[kSums], float2 factors) {
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) sums[i] = __fmul_rn(sums[i], i % 4 < 2 ? factors.x : factors.y);
+}
+
+/// A warp's 16 packed rows of a strip. A warp beyond the tile's rows takes some others, and those sums are dropped.
 template <class S>
-class DecodingMultiplier {
+class PackedStrip {
   using Codes = Decoder<S::kCoding, S::kType>;
-  using Reader = GroupReader<S::kCoding, S::kType, S::kGroups, true>;
 
  public:
+  using Reader = GroupReader<S::kCoding, S::kType, S::kGroups, true>;
   using Chunk = uint4[Codes::kStepWords];
 
-  /// A warp beyond the tile's rows decodes some others, and those sums are dropped.
+  /// The lane's upper row of the weights.
+  int row;
+
+  PackedStrip() = default;
+  __device__ __forceinline__ PackedStrip(const KernelParams& p, const uint8_t* shared, const WeightOnlyLayout& layout,
+                                         const TileOrigin& origin, int strip)
+      : stage_bytes_(layout.weight_stage_bytes()) {
+    const int own_row = fragment_row(strip) < p.rows ? fragment_row(strip) : 0;
+    first_unit_ = shared + layout.weights_offset() + own_row * layout.row_bytes;
+    row = min(origin.row + own_row, p.padded_rows - kFragmentRows) + lane_index() / 4;
+  }
+
+  __device__ __forceinline__ const uint8_t* unit(int stage) const { return first_unit_ + stage * stage_bytes_; }
+
+  __device__ __forceinline__ void read_codes(Chunk& chunk, int stage, int half) const {
+    const auto* own = reinterpret_cast<const uint4*>(unit(stage)) + lane_index();
+#pragma unroll
+    for (int i = 0; i < Codes::kStepWords; ++i) chunk[i] = own[(half * Codes::kStepWords + i) * 32];
+  }
+
+  template <bool kScales>
+  static __device__ __forceinline__ void decode(uint4 (&operands)[kChunkSteps], const Chunk& chunk,
+                                                const typename Reader::Rows& rows, int half) {
+    uint32_t words[kChunkSteps * Codes::kStepWords];
+    memcpy(words, chunk, sizeof words);
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      operands[step] = Codes::template decode<kScales>(
+          words + step * Codes::kStepWords, rows.groups[(half * kChunkSteps + step) * S::kGroups / (2 * kChunkSteps)]);
+    }
+  }
+
+ private:
+  const uint8_t* first_unit_;
+  int stage_bytes_;
+};
+
+/// For packed weights, each of which is multiplied by its scale.
+template <class S>
+class DecodingMultiplier {
+  using Strip = PackedStrip<S>;
+
+ public:
+  using Chunk = typename Strip::Chunk;
+
   __device__ __forceinline__ DecodingMultiplier(const KernelParams& p, const uint8_t* shared,
                                                 const WeightOnlyLayout& layout, const TileOrigin& origin)
-      : reader_(p.fragments, p.scale_dtype),
-        tokens_(ptx::tile_handle(ptx::shared_address(shared))),
-        stage_bytes_(layout.weight_stage_bytes()) {
+      : reader_(p.fragments, p.scale_dtype), tokens_(ptx::tile_handle(ptx::shared_address(shared))) {
 #pragma unroll
     for (int strip = 0; strip < S::kStrips; ++strip) {
-      const int own_row = fragment_row(strip) < p.rows ? fragment_row(strip) : 0;
-      units_[strip] = shared + layout.weights_offset() + own_row * layout.row_bytes;
-      const int row = min(origin.row + own_row, p.padded_rows - kFragmentRows) + lane_index() / 4;
-      reader_.start(rows_[strip], origin.packed_weights(p), row);
+      strips_[strip] = {p, shared, layout, origin, strip};
+      reader_.start(rows_[strip], origin.packed_weights(p), strips_[strip].row);
     }
   }
 
@@ -99,42 +146,27 @@ class DecodingMultiplier {
   __device__ __forceinline__ void run(typename S::Sums& sums, int count, Ring& ring) {
     multiply_stages<S>(*this, sums, tokens_, count, ring);
 #pragma unroll
-    for (int strip = 0; strip < S::kStrips; ++strip) {
-      const float2 factors = rows_[strip].factors.of_sums;
-#pragma unroll
-      for (int i = 0; i < S::kTokens / 2; ++i) {
-        sums[strip][i] = __fmul_rn(sums[strip][i], i % 4 < 2 ? factors.x : factors.y);
-      }
-    }
+    for (int strip = 0; strip < S::kStrips; ++strip) scale_rows(sums[strip], rows_[strip].factors.of_sums);
   }
 
   __device__ __forceinline__ void read_codes(Chunk& chunk, int stage, int strip, int half) const {
-    const auto* own = reinterpret_cast<const uint4*>(units_[strip] + stage * stage_bytes_) + lane_index();
-#pragma unroll
-    for (int i = 0; i < Codes::kStepWords; ++i) chunk[i] = own[(half * Codes::kStepWords + i) * 32];
+    strips_[strip].read_codes(chunk, stage, half);
   }
 
   __device__ __forceinline__ void read_scales(int stage, int strip) {
-    reader_.read(rows_[strip], units_[strip] + stage * stage_bytes_);
+    reader_.read(rows_[strip], strips_[strip].unit(stage));
   }
 
   __device__ __forceinline__ void decode(uint4 (&operands)[kChunkSteps], const Chunk& chunk, int strip,
                                          int half) const {
-    uint32_t words[kChunkSteps * Codes::kStepWords];
-    memcpy(words, chunk, sizeof words);
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step) {
-      operands[step] = Codes::decode(words + step * Codes::kStepWords,
-                                     rows_[strip].groups[(half * kChunkSteps + step) * S::kGroups / (2 * kChunkSteps)]);
-    }
+    Strip::template decode<true>(operands, chunk, rows_[strip], half);
   }
 
  private:
-  Reader reader_;
+  typename Strip::Reader reader_;
   uint32_t tokens_;
-  int stage_bytes_;
-  const uint8_t* units_[S::kStrips];
-  typename Reader::Rows rows_[S::kStrips];
+  Strip strips_[S::kStrips];
+  typename Strip::Reader::Rows rows_[S::kStrips];
 };
 
 }  // namespace octad::cuda::sm90
