@@ -169,8 +169,10 @@ void add_weight_only_plans(std::vector<Plan>& plans, int instance, const Problem
   const bool is_too_narrow = tile.tokens < kStripRows && problem.m > 2 * tile.tokens;
   const bool is_too_wide = tile.tokens > 16 && problem.m <= tile.tokens / 4;
   if (is_too_narrow || is_too_wide) return;
-  // Fewer rows save no arithmetic, but may share out the weights more evenly. Each strip keeps some.
-  const bool may_shrink = problem.m <= tile.tokens && problem.summing != Summing::kMxCodes;
+  // Fewer rows save no arithmetic, but may share out the weights more evenly. Each strip keeps some. For int4 that
+  // scales its sums they seldom gain, and often lose a tenth.
+  const Summing summing = tile.summing_for(problem.summing);
+  const bool may_shrink = problem.m <= tile.tokens && summing != Summing::kMxCodes && summing != Summing::kScalingUInt4;
   const int fewest_rows = may_shrink ? tile.rows - kStripRows + kFragmentRows : tile.rows;
   for (int rows = fewest_rows; rows <= tile.rows; rows += kFragmentRows) {
     const Plan plan = blank_plan(instance, rows, false, problem);
