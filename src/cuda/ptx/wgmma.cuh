@@ -116,6 +116,7 @@ OCTAD_DEFINE_WGMMA_16_BIT(128, "%67, %68, %69, %70")
 __device__ __forceinline__ uint32_t tile_handle(uint32_t address) { return (address & 0x3ffff) >> 4; }
 constexpr int kHandlesPerRow = 128 / 16;
 
+/// Adding to a descriptor moves it as adding to its handle does. That takes one instruction, and making another three.
 __device__ __forceinline__ uint64_t descriptor(uint32_t handle) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
@@ -142,13 +143,13 @@ __device__ __forceinline__ void start_product(Sum (&d)[kRegisters], uint32_t a_h
 /// Starts `d += a @ b.T`, or without `kAdds` `d = a @ b.T`, over the 64 terms of a 16-bit tile. `a` must keep its
 /// values until the product has finished.
 template <DType kType, bool kAdds = true, int kRegisters>
-__device__ __forceinline__ void add_product(float (&d)[kRegisters], uint4 (&a)[4], uint32_t b_handle) {
+__device__ __forceinline__ void add_product(float (&d)[kRegisters], uint4 (&a)[4], uint64_t b) {
 #pragma unroll
   for (uint4& step : a) asm volatile("" : "+r"(step.x), "+r"(step.y), "+r"(step.z), "+r"(step.w));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (uint32_t step = 0; step < 4; ++step) {
-    wgmma<kType>(d, a[step], descriptor(b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
+    wgmma<kType>(d, a[step], b + 2 * step, kAdds || step > 0 ? 1 : 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

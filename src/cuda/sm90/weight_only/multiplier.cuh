@@ -48,7 +48,7 @@ __device__ __forceinline__ void multiply_stages(Weights& weights, typename S::Su
 #pragma unroll 1
   for (int i = 0; i < count; ++i, previous = ring.empty(), ring.advance()) {
     ring.wait_until_full();
-    const uint32_t tokens = token_ring + ring.stage * 2 * S::kTokens * ptx::kHandlesPerRow;
+    const uint64_t tokens = ptx::descriptor(token_ring + ring.stage * 2 * S::kTokens * ptx::kHandlesPerRow);
     typename Weights::Chunk codes[kChunks];
     weights.read_codes(codes[0], ring.stage, 0, 0);
 #pragma unroll
@@ -95,7 +95,9 @@ class PackedStrip {
                                          const TileOrigin& origin, int strip)
       : stage_bytes_(layout.weight_stage_bytes()) {
     const int own_row = fragment_row(strip) < p.rows ? fragment_row(strip) : 0;
-    first_unit_ = shared + layout.weights_offset() + own_row * layout.row_bytes;
+    // The compiler cannot take apart what comes from a shuffle, so a stage's loads all add one uniform register.
+    const uint32_t address = ptx::shared_address(shared + layout.weights_offset() + own_row * layout.row_bytes);
+    first_unit_ = static_cast<const uint8_t*>(__cvta_shared_to_generic(__shfl_sync(~0U, address, 0)));
     row = min(origin.row + own_row, p.padded_rows - kFragmentRows) + lane_index() / 4;
   }
 

@@ -41,7 +41,7 @@ class ScalingMultiplier {
 #pragma unroll 1
     for (int i = 0; i < count; ++i, previous = ring.empty(), ring.advance()) {
       ring.wait_until_full();
-      const uint32_t tokens = tokens_ + ring.stage * 2 * S::kTokens * ptx::kHandlesPerRow;
+      const uint64_t tokens = ptx::descriptor(tokens_ + ring.stage * 2 * S::kTokens * ptx::kHandlesPerRow);
       typename Strip::Chunk codes[2];
       strip_.read_codes(codes[0], ring.stage, 0);
       strip_.read_codes(codes[1], ring.stage, 1);
