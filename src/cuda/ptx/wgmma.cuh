@@ -131,10 +131,10 @@ __device__ __forceinline__ void start_product(Sum (&d)[kRegisters], uint32_t a_h
 #pragma unroll
   for (uint32_t step = 0; step < kTerms / 32; ++step) {
     if constexpr (kType == DType::kE4M3) {
-      wgmma(d, descriptor(a_handle + 2 * step), descriptor(b_handle + 2 * step), kAdds || step > 0 ? 1 : 0);
+      wgmma(d, descriptor(a_handle) + 2 * step, descriptor(b_handle) + 2 * step, kAdds || step > 0 ? 1 : 0);
     } else {
       static_assert(kAdds);
-      wgmma<kType>(d, descriptor(a_handle + 2 * step), descriptor(b_handle + 2 * step));
+      wgmma<kType>(d, descriptor(a_handle) + 2 * step, descriptor(b_handle) + 2 * step);
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
