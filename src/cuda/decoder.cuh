@@ -4,6 +4,8 @@
 // scale makes up for that, and so has about the size of its group's largest weight. For float16, each row's scales are
 // also multiplied by the power of two that brings the largest just below 2^15, and its sums are divided by it. In
 // bfloat16 only rows whose scales the factor would overflow need that: for E2M1, those of 2 or more.
+//
+// A kernel that scales its sums takes the values as they are, and applies both the scales and `kFactor` in float32.
 #pragma once
 
 #include <cstdint>
@@ -39,6 +41,10 @@ class Decoder {
   using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
 
  public:
+  static constexpr float kFactor = kCoding == Coding::kUInt4              ? (kIsHalf ? 8 : 64)
+                                   : kCoding == Coding::kE2M1             ? (kIsHalf ? 4 : 0x1p126f)
+                                   : kCoding == Coding::kUInt8 && kIsHalf ? 128
+                                                                          : 256;
   /// A lane's words for 16 columns.
   static constexpr int kStepWords = bits_of(kCoding) / 4;
 
@@ -47,9 +53,6 @@ class Decoder {
     float2 of_scales{kFactor, kFactor};
     float2 of_sums{1, 1};
   };
-
-  /// For weights that are decoded without their scales.
-  static __device__ __forceinline__ Factors unscaled_factors() { return {{1, 1}, {kFactor, kFactor}}; }
 
   /// From the exponents of the rows' largest scales. No code's value reaches 2 before its scale, so no weight
   /// overflows.
@@ -124,10 +127,6 @@ class Decoder {
 
  private:
   static constexpr bool kKeepsRemainders = bits_of(kCoding) == 8 && !kIsHalf;
-  static constexpr float kFactor = kCoding == Coding::kUInt4              ? (kIsHalf ? 8 : 64)
-                                   : kCoding == Coding::kE2M1             ? (kIsHalf ? 4 : 0x1p126f)
-                                   : kCoding == Coding::kUInt8 && kIsHalf ? 128
-                                                                          : 256;
   // An integer in the low byte of a bfloat16 is that many times 2^-133. This brings it to that many over `kFactor`.
   static constexpr int kSubnormalExponent = kCoding == Coding::kUInt4 ? 127 : 125;
 

@@ -52,7 +52,7 @@ class GroupReader {
     const auto* scales = reinterpret_cast<const float*>(packed + layout_.row_scales()) + row;
     const uint8_t* bytes = packed + layout_.row_zeros() + row;
     const uint8_t* exponents = packed + layout_.row_exponents() + row;
-    rows.factors = kScales ? Codes::factors_for(exponents[0], exponents[8]) : Codes::unscaled_factors();
+    rows.factors = kScales ? Codes::factors_for(exponents[0], exponents[8]) : typename Codes::Factors{};
 #pragma unroll
     for (uint2& words : rows.scale_words) words = bit_cast<uint2>(float2{1, 1});
 #pragma unroll

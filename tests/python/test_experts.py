@@ -216,11 +216,15 @@ def test_bits_repeat_and_can_be_batch_invariant(fast_backend, name, request):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
-def test_long_prompts_go_in_chunks(fast_backend, name):
+def test_long_prompts_go_in_chunks(fast_backend, name, request):
     device = fast_backend.device
     mixture = Mixture(fast_backend, name, 8, 32, 32, first_expert=8)
     assert octad.explain(mixture.layer, 2049, top_k=64).endswith("in chunks of 683 tokens")
-    mixture.check(tokens(2049, 32, device), *routing(2049, 128, 64, device))
+    inputs = tokens(2049, 32, device), *routing(2049, 128, 64, device)
+    mixture.check(*inputs)
+    request.getfixturevalue("batch_invariant")
+    across_chunks = slice(681, 685)
+    assert_same_bits(mixture.layer(*(each[across_chunks] for each in inputs)), mixture.layer(*inputs)[across_chunks])
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -225,6 +225,14 @@ def test_bfloat16_activations_meet_weights_near_the_end_of_its_range(backend, fo
         assert_product(backend, Linear(w)(x), x, w)
 
 
+@pytest.mark.parametrize("format", ["int8:row", "uint4:row", "e4m3:row", "int8:1x128"])
+def test_a_row_may_hold_nothing_but_huge_weights(backend, format):
+    w = octad.quantize(torch.full((16, 128), 2e38), format).to(backend.device)
+    for m in (3, 130):
+        x = operands.floats(m, 128, device=backend.device) * 2.0**-30
+        assert_product(backend, Linear(w)(x), x, w)
+
+
 @pytest.mark.parametrize("format", ["uint4:1x32", "int8:1x32", "e4m3:1x32"])
 @pytest.mark.parametrize("exponent", [-14, 17])
 def test_a_float16_layer_whose_activations_make_up_for_its_scales(backend, format, exponent):

@@ -261,6 +261,7 @@ std::string describe(const Plan& plan) {
     text += ", quantizing all but " + std::to_string(plan.head_blocks * kBlockSize) + " terms of " +
             std::to_string(plan.head_tokens) + " tokens";
   }
+  if (scales_sums(plan.summing)) text += ", scaling sums";
   if (plan.splits > 1) text += ", K split " + std::to_string(plan.splits) + " ways";
   if (plan.sharing == Sharing::kTokens) text += ", tokens multicast";
   if (plan.sharing == Sharing::kWeights) text += ", weights multicast";

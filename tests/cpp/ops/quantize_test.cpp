@@ -1,6 +1,7 @@
 // The argument checks of `quantize` and `dequantize`.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 
 #include "ops/quirks.h"
@@ -166,6 +167,30 @@ TEST(SiluMulChecks, TheInputIsTwiceAsWide) {
   EXPECT_TRUE(refuses(run, "silu_mul_quantize: out.codes", "shape [2, 100]", "[2, 200]"));
   operands.floats.shape[1] = 199;
   EXPECT_TRUE(refuses(run, "silu_mul_quantize: x", "an even last extent", "[2, 199]"));
+}
+
+// The other tests call the private form, which has more options.
+TEST(QuantizeOptions, EachReachesTheKernel) {
+  std::array<float, 4> x{32, 127, 64, -254};
+  std::array<int8_t, 4> codes{};
+  std::array<float, 2> scales{};
+  const auto result = [&](const QuantizeOptions& options, int64_t cols = 2) {
+    codes = {};
+    quantize(TensorView::contiguous(x.data(), DType::kFloat32, {2, 2}),
+             {TensorView::contiguous(codes.data(), DType::kInt8, {2, cols}),
+              TensorView::contiguous(scales.data(), DType::kFloat32, {2, 1}), Format::parse("int8:row")},
+             {}, options);
+    return codes;
+  };
+  using Codes = decltype(codes);
+  float half = 0.5f;
+  int32_t one = 1;
+  EXPECT_EQ(result({}), (Codes{32, 127, 32, -127}));
+  EXPECT_EQ(result({.scale = TensorView::contiguous(&half, DType::kFloat32, {1})}), (Codes{64, 127, 127, -128}));
+  EXPECT_EQ(result({.amax_cap = 127}), (Codes{32, 127, 64, -128}));
+  EXPECT_EQ(result({.row_counts = TensorView::contiguous(&one, DType::kInt32, {1})}), (Codes{32, 127, 0, 0}));
+  EXPECT_EQ(result({.producer = SiluMul{}}, 1), (Codes{127, -127, 0, 0}));
+  EXPECT_THROW(result({.producer = SiluMul{}, .clips = true}, 1), ArgumentError);
 }
 
 TEST_F(DequantizeChecks, EachArgument) {

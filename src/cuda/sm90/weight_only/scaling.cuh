@@ -57,7 +57,10 @@ class ScalingMultiplier {
       ptx::wait_for_products<1>();
     }
     finish_stage(true);
+    // In two steps, because the product of the factors may overflow.
+    constexpr float kFactor = Decoder<S::kCoding, S::kType>::kFactor;
     scale_rows(sums[0], rows_.factors.of_sums);
+    scale_rows(sums[0], {kFactor, kFactor});
   }
 
  private:
