@@ -38,6 +38,7 @@ std::vector<float> produce_row(const Source& source, int64_t batch, int64_t row,
 void quantize_block_row(const Quantization& q, int64_t first_batch, int64_t batches, int64_t block_row) {
   const QuantizedStack& out = q.out;
   const auto for_each_value = [&](bool is_last_pass, const auto& visit) {
+    if (out.codes.rows == 0 || out.codes.cols == 0) return;
     for (int64_t batch = first_batch; batch < first_batch + batches; ++batch) {
       const int64_t end = std::min((block_row + 1) * out.block_rows, q.live_rows(batch));
       for (int64_t row = block_row * out.block_rows; row < end; ++row) {
@@ -66,6 +67,7 @@ void quantize_block_row(const Quantization& q, int64_t first_batch, int64_t batc
 
 template <class Visit>
 void for_each_index(int64_t batches, int64_t rows, int64_t cols, const Visit& visit) {
+  if (rows == 0 || cols == 0) return;
   for (int64_t batch = 0; batch < batches; ++batch) {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t col = 0; col < cols; ++col) visit(batch, row, col);

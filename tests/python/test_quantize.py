@@ -156,6 +156,12 @@ def test_empty_input(backend, shape, format, scales):
     assert q.dequantize().shape == shape
 
 
+@pytest.mark.parametrize("format", ["e4m3:tensor", "uint4:tensor"])
+def test_rows_without_columns_are_not_visited(backend, format):
+    q = octad.quantize(torch.empty(1000, 2**30, 0, device=backend.device), format)
+    assert torch.equal(q.scales, octad.quantize(torch.zeros(1000, 1, 1, device=backend.device), format).scales)
+
+
 BLOCK_NAMES = st.sampled_from(["row", "tensor", "1x32", "1x128", "128x128"]) | st.builds(
     "{}x{}".format, st.just(1) | st.integers(1, 150), st.integers(1, 450)
 )
