@@ -51,9 +51,9 @@ class Estimate {
   [[nodiscard]] bool is_any_late() const { return late_share_ > 0; }
 
   [[nodiscard]] double mx_codes() const {
-    if (plan_.summing != Summing::kMxCodes || plan_.splits == 1) return 0;
-    return (plan_.splits - 1) * costs_.mx_codes_per_split + (has_room_ ? 0 : costs_.mx_codes_split_without_room) +
-           (plan_.blocks > device_.sm_count ? memory() * costs_.mx_codes_doubled_up_share : 0);
+    if (plan_.summing != Summing::kMxCodes) return 0;
+    return plan_.splits * costs_.mx_codes_per_split +
+           (plan_.splits > 1 && !has_room_ ? costs_.mx_codes_split_without_room : 0);
   }
 
   // What one block asks of L2 in a step.

@@ -119,9 +119,8 @@ struct Costs {
   double step_of_fine_factor = 2.96;
   /// Decoding, over that of integers in groups of 128 or more.
   double other_decoding_factor = 1.4;
-  /// A product that keeps MXFP8 codes does best with few splits, one block on an SM, and room for the next call's.
-  double mx_codes_per_split = 0.1;
-  double mx_codes_doubled_up_share = 0.2;
+  /// A product that keeps MXFP8 codes does best with few splits, and with room for the next call's blocks.
+  double mx_codes_per_split = 0.415;
   double mx_codes_split_without_room = 0.659;
 
   /// What a decode kernel waits for each chunk of activations after the first.
