@@ -18,6 +18,9 @@ DType code_dtype(Element element) {
   return element == Element::kE2M1 || element >= Element::kUInt2 ? DType::kUInt8 : DType::kInt8;
 }
 
+// A stack without matrices, or with a negative stride between them, gets no memory.
+bool has_first(const TensorView& stack) { return stack.shape[0] > 0 && stack.strides[0] >= 0; }
+
 // Without the first dimension of a stack. Its first matrix stands for all, since only its description is used.
 TensorView first_of(TensorView view) {
   if (view.rank < 2 || view.rank > TensorView::kMaxRank) return view;
@@ -134,7 +137,7 @@ Grouping Operands::grouping(const QuantizedView& w) {
   // The table is as large as the order says.
   std::vector<int32_t> table;
   if (order.cols <= kMostTableEntries || order.cols > INT32_MAX) {
-    const bool has_rows = index.rank != 2 || index.shape[0] > 0;
+    const bool has_rows = index.rank != 2 || has_first(index);
     if (has_rows) memory.attempt([&] { table = group_table(first_of(index), order); });
   }
   const int64_t room = std::clamp<int64_t>(order.cols, 0, INT32_MAX);
@@ -191,8 +194,6 @@ ExpertStack Operands::stack(const Shape& shape, const std::optional<Format>& for
   packed.first.data = memory.allocate(bytes, PackedWeights::kAlignmentBytes);
   const std::optional<TensorView> table = groups.table ? std::optional(first_of(*groups.table)) : std::nullopt;
   memory.attempt([&] { static_cast<void>(packed[mostly(packed.experts / 2)]); });
-  // A stack without matrices has no first one.
-  const auto has_first = [](const TensorView& part) { return part.shape[0] > 0 && part.strides[0] >= 0; };
   const bool has_all = has_first(view.codes) && has_first(view.scales) && has_first(view.zeros.value_or(view.codes)) &&
                        has_first(view.global_scale.value_or(view.codes)) &&
                        has_first(view.group_index.value_or(view.codes)) && has_first(groups.table.value_or(view.codes));
